@@ -11,20 +11,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from lowtide_core.learning.datasets._settings import Data
-from lowtide_core.learning.settings import Lesson, OwnFiles
-from lowtide_core.learning.tasks.choice import design_task, open_task
+from lowtide_core.data.settings import Data
+from lowtide_core.learning.settings import OwnFiles, TaskConfig
+from lowtide_core.learning.workloads import build_workload, open_workload
+from lowtide_core.runtime.policy import TESTBED
 
 
 def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def device(label, lesson, blueprint):
-    task, before, started = open_task(lesson, blueprint), megabytes("VmRSS"), time.process_time()
-    samples = task.prepare(0)
+def device(label, task_config, model_spec):
+    workload, before, started = open_workload(task_config, model_spec), megabytes("VmRSS"), time.process_time()
+    samples = workload.prepare(0)
     seconds, kept = time.process_time() - started, megabytes("VmRSS") - before
-    task.train(task.initial(), 0, 0, {})
+    workload.train(workload.initial(workload.context()), workload.context(0, 0))
     print(
         f"{label}: {samples} samples in {seconds:.3f} CPU-seconds, which left {kept:.1f} MB more in memory; "
         f"{megabytes('VmHWM'):.0f} MB at the peak, training included."
@@ -32,12 +33,12 @@ def device(label, lesson, blueprint):
 
 
 def main(dataset, folder):
-    lesson = Lesson(0, 100, Data(dataset, folder))
-    blueprint, own = design_task(lesson).blueprint, lesson.with_own_files(OwnFiles(data=folder))
+    task_config = TaskConfig(0, 100, Data(dataset, folder))
+    model_spec, own = build_workload(task_config, TESTBED).spec, task_config.with_own_files(OwnFiles(data=folder))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LOWTIDE_CACHE"] = cache
         for label in ("First load", "Later loads"):
-            process = multiprocessing.get_context("spawn").Process(target=device, args=(label, own, blueprint))
+            process = multiprocessing.get_context("spawn").Process(target=device, args=(label, own, model_spec))
             process.start()
             process.join()
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import lowtide
 from benchmarks.scaling import measure, options
-from coordinator.mode import MODES
-from coordinator.strategy import STRATEGIES
+from lowtide_coordinator.modes.base import MODES
+from lowtide_coordinator.selection.base import STRATEGIES
 
 
 def cases(data):
@@ -37,9 +37,9 @@ def main(data, word=""):
         for number, (name, settings) in enumerate(cases(data)):
             if word in name:
                 spent = []
-                for play in (lowtide.replay, lowtide.run):
+                for start in (lowtide.replay, lowtide.run):
                     before = cpu_s()
-                    play(None, settings, out=scratch / f"{number}-{play.__name__}")
+                    start(None, settings, out=scratch / f"{number}-{start.__name__}")
                     spent.append(cpu_s() - before)
                 spent.append(measure("replay", *options(settings), "--out", scratch / str(number))[1])
                 print(f"{name:36}", *(f"{seconds:9.2f}" for seconds in spent), flush=True)

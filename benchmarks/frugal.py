@@ -15,9 +15,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from lowtide.drivers.sitting import Observer
-from lowtide.experiment_file import load_experiment
-from lowtide.runs import play
+from lowtide.config.experiment_file import load_experiment
+from lowtide.runner.handle import Observer
+from lowtide.runner.runs import run_experiment
+from lowtide_core.runtime.policy import DRY_RUN, REPLAY
 
 Settings = dict[str, Any]
 
@@ -64,7 +65,7 @@ class Scenario:
         if not file.exists() or json.loads(file.read_text())["status"] != "finished":
             print(f"running {folder}", file=sys.stderr, flush=True)
             experiment = load_experiment(None, self.settings | settings)
-            play(experiment, "replay" if train else "rehearsal", folder, Observer(), self.workers)
+            run_experiment(experiment, REPLAY if train else DRY_RUN, folder, Observer(), self.workers)
         summary = json.loads(file.read_text())
         best, final = (summary[key] and 100 * summary[key] for key in ("best_accuracy", "final_accuracy"))
         grams, short = summary["grams"], summary["flagged_rounds"].get("short", 0)
@@ -118,8 +119,13 @@ def five_states(options: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def cifar10(options: argparse.Namespace) -> Iterator[list[str]]:
-    task = {"data.dataset": "cifar10", "data.dir": options.cifar10, "model.name": "cnn", "training.learning_rate": 0.01}
-    return compare(by_split(options, "cifar10", task, seeds=1))
+    workload = {
+        "data.dataset": "cifar10",
+        "data.dir": options.cifar10,
+        "model.name": "cnn",
+        "training.learning_rate": 0.01,
+    }
+    return compare(by_split(options, "cifar10", workload, seeds=1))
 
 
 def ablation(options: argparse.Namespace) -> Iterator[list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from device_agent.charger import find_charger
+from device_agent.availability.charger import find_charger
 from device_agent.meters import METERS, MeterError, NotPermitted, Place, Unsupported, open_meter
 from lowtide_core.errors import Refused
 
@@ -17,6 +17,8 @@ _BY_ADDRESS = "plug"  # it cannot be found, only named
 
 @dataclass(frozen=True)
 class Finding:
+    """The state of one meter or one feature of the device."""
+
     subject: str
     state: Literal["works", "model", "absent", "not permitted", "failing", "advice"]
     detail: str  # what it covers, or else the cause and the cure
@@ -24,6 +26,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All that `lowtide doctor` reports."""
+
     device: list[Finding]
     meters: list[Finding]
     default_meter: str

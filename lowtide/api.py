@@ -6,15 +6,15 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from coordinator.setup import Venue
 from lowtide.comparison.grid import Grid, lay_out
 from lowtide.comparison.outcome import Comparison, read_comparison
-from lowtide.comparison.sitting import Watcher, play_grid
-from lowtide.drivers.sitting import Observer
-from lowtide.experiment_file import load_experiment, written_table
+from lowtide.comparison.runner import ComparisonObserver, run_grid
+from lowtide.config.experiment_file import load_experiment, read_settings
 from lowtide.results import Result, read
-from lowtide.runs import default_folder, play
+from lowtide.runner.handle import Observer
+from lowtide.runner.runs import default_folder, run_experiment
 from lowtide_core.errors import Refused, require
+from lowtide_core.runtime.policy import DRY_RUN, REPLAY, RUN, RunPolicy
 
 _RUNS = Path("runs")
 
@@ -29,12 +29,12 @@ def replay(
     report: bool = False,
     progress: bool = False,
 ) -> Result:
-    """Plays an experiment on a virtual clock, from recorded device profiles.
+    """Runs an experiment on a virtual clock, from recorded device profiles.
 
     Args:
         experiment: A TOML file, or a shipped experiment's name. Default: a small one.
         settings: Overrides by dotted key, such as `{"training.epochs": 2}`.
-        out: The run's folder; an unfinished run there carries on. Default: a new one in `runs/`.
+        out: The run's folder; an unfinished run there is resumed. Default: a new one in `runs/`.
         workers: Processes that train. Default: one for each core.
         train: False gives the schedule and the carbon alone.
         report: Whether to write report.html.
@@ -44,7 +44,7 @@ def replay(
         Refused: The input cannot be used. The message names the cause and the cure.
         Failed: The run began and could not be finished.
     """
-    return _play("replay" if train else "rehearsal", experiment, settings, out, workers, report, progress)
+    return _run(REPLAY if train else DRY_RUN, experiment, settings, out, workers, report, progress)
 
 
 def run(
@@ -56,8 +56,8 @@ def run(
     report: bool = False,
     progress: bool = False,
 ) -> Result:
-    """Plays an experiment over real MQTT, with the broker and the agents on this machine. See `replay`."""
-    return _play("run", experiment, settings, out, workers, report, progress)
+    """Runs an experiment over real MQTT, with the broker and the agents on this machine. See `replay`."""
+    return _run(RUN, experiment, settings, out, workers, report, progress)
 
 
 def compare(
@@ -80,24 +80,24 @@ def compare(
     Args:
         vary: Values by dotted key. The key "experiment" takes whole experiments.
         seeds: How many, counting up from the experiment's own. Default: that one alone.
-        out: The comparison's folder. Cells that have finished there are not played again.
+        out: The comparison's folder. Cells that have finished there are not run again.
         workers: Cores to use. Default: all.
         cluster: The address of a Dask scheduler to run on instead.
 
     Raises:
         Refused: No cell can run, or `out` holds something else.
     """
-    venue: Venue = "replay" if train else "rehearsal"
+    policy = REPLAY if train else DRY_RUN
     _refuse_code([settings, vary])
     grid = lay_out(experiment, vary or {}, settings or {}, seeds)
-    folder = (_comparison_folder(grid, venue) if out is None else Path(out)).absolute()
+    folder = (_comparison_folder(grid, policy) if out is None else Path(out)).absolute()
     with contextlib.ExitStack() as stack:
-        watcher = Watcher()
+        observer = ComparisonObserver()
         if progress:
-            from lowtide.comparison.display import watching
+            from lowtide.cli.comparison_display import showing_progress
 
-            watcher = stack.enter_context(watching())
-        play_grid(grid, venue, folder, watcher, workers, cluster)
+            observer = stack.enter_context(showing_progress())
+        run_grid(grid, policy, folder, observer, workers, cluster)
     comparison = read_comparison(folder)
     if report and comparison.rows:
         write_report(folder)
@@ -111,8 +111,8 @@ def write_report(folder: str | Path) -> Path:
     return report.write_report(Path(folder))
 
 
-def _play(
-    venue: Venue,
+def _run(
+    policy: RunPolicy,
     source: str | Path | None,
     settings: Mapping[str, object] | None,
     out: str | Path | None,
@@ -123,22 +123,22 @@ def _play(
     require(workers is None or workers >= 1, "workers must be at least 1.")
     _refuse_code(settings)
     experiment = load_experiment(source, settings)
-    folder = default_folder(_RUNS, source, experiment, venue) if out is None else Path(out)
+    folder = default_folder(_RUNS, source, experiment, policy) if out is None else Path(out)
     with contextlib.ExitStack() as stack:
         observer = Observer()
         if progress:
-            from lowtide.cli.display import watching
+            from lowtide.cli.display import showing_progress
 
-            observer = stack.enter_context(watching())
-        play(experiment, venue, folder, observer, workers)
+            observer = stack.enter_context(showing_progress())
+        run_experiment(experiment, policy, folder, observer, workers)
     if report:
         write_report(folder)
     return read(folder)
 
 
-def _comparison_folder(grid: Grid, venue: Venue) -> Path:
+def _comparison_folder(grid: Grid, policy: RunPolicy) -> Path:
     """The seeds are not in the name, so that more of them can be added."""
-    identity = json.dumps([venue, written_table(grid.source, grid.fixed), grid.vary], sort_keys=True)
+    identity = json.dumps([policy.kind, read_settings(grid.source, grid.fixed), grid.vary], sort_keys=True)
     return _RUNS / f"compare-{Path(grid.source or 'default').stem}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from coordinator.progress import RoundRecord
-from coordinator.record import Description, Record
-from coordinator.summary import Summary, summarise
-from lowtide_core.carbon.ledger import Entry
+from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.record import Description, Record
+from lowtide_coordinator.storage.summary import Summary, summarise
+from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import require
+
+__all__ = ["Entry", "Result", "RoundRecord", "Summary", "read"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Result:
             return record.rounds()
 
     def ledger(self) -> Iterator[Entry]:
-        """Every bill, by round, device and activity."""
+        """Every row, by round, device and activity."""
         with Record.open(self.folder) as record:
             yield from record.ledger()
 

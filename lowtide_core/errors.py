@@ -1,7 +1,8 @@
 """The two ways in which a command ends badly."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class Refused(ValueError):
@@ -15,6 +16,17 @@ class Failed(RuntimeError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise Refused(message)
+
+
+@contextlib.contextmanager
+def refusing_failure(what: str, cure: str = "") -> Iterator[None]:
+    """Turns any exception from a user's code into Refused, with what failed, the error and the cure."""
+    try:
+        yield
+    except Refused:
+        raise
+    except Exception as error:
+        raise Refused(f"{what} ({type(error).__name__}: {error}). {cure}".strip()) from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

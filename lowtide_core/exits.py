@@ -1,4 +1,4 @@
-"""Turns the ways in which a command ends badly into one message and an exit status."""
+"""A command's messages on standard error, and its exit status."""
 
 import contextlib
 import gc
@@ -15,6 +15,10 @@ from lowtide_core.errors import Failed, Refused
 WORKER_THREAD = "lowtide-worker"
 
 
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def exit_statuses() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as after Ctrl-C
@@ -23,7 +27,7 @@ def exit_statuses() -> Iterator[None]:
     try:
         yield
     except (Refused, Failed) as error:
-        print(f"lowtide: {error}", file=sys.stderr)
+        say(f"lowtide: {error}")
         _leave(2 if isinstance(error, Refused) else 1)
     except KeyboardInterrupt:
         _leave(130)

@@ -1,7 +1,33 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Reading users' text files, and writes that a kill or a full disk cannot leave half done."""
 
 import os
 from pathlib import Path
+
+import platformdirs
+
+from lowtide_core.errors import Refused, require
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors, spreadsheets and PowerShell write
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LOWTIDE_CACHE") or platformdirs.user_cache_dir("lowtide"))
+
+
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    try:
+        require(path.stat().st_size <= limit_bytes, f"{path} is over the limit of {limit_bytes >> 20} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def decode_text(content: bytes, origin: object) -> str:
+    import charset_normalizer
+
+    if (text := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
+        raise Refused(f"{origin} is not a text file. Save it as plain text or CSV, in UTF-8.")
+    return str(text)
 
 
 def partial_of(path: Path) -> Path:
@@ -23,3 +49,8 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False, mode:
     except OSError:
         partial.unlink(missing_ok=True)
         raise
+
+
+def as_cell(value: object) -> object:
+    """Keeps text that goes into a CSV file from being run as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -15,6 +15,8 @@ from lowtide_core.errors import Refused, require, suggestion
 
 T = TypeVar("T")
 
+_HELPERS = ("_", "base", "support")
+
 
 def is_file_reference(name: str) -> bool:
     """Whether `name` has the form `path/to/file.py:attribute` or `path/to/file.py`."""
@@ -30,7 +32,7 @@ def split_reference(name: str) -> tuple[Path, str]:
 class Registry(Generic[T]):
     """One implementation a file: `package.ca_fcs` provides `attribute` under the name "ca-fcs".
 
-    Modules whose names start with an underscore are helpers. Nothing is imported until asked for.
+    `base`, `support` and names that start with an underscore are helpers. Nothing is imported until asked for.
     """
 
     kind: str
@@ -67,7 +69,7 @@ class Registry(Generic[T]):
 @functools.cache
 def _module_names(package: str) -> tuple[str, ...]:
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith("_")))
+    return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith(_HELPERS)))
 
 
 def _load_file(path: Path) -> ModuleType:

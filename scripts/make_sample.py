@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lowtide_core.learning.datasets import _idx, sample
+from lowtide_core.data.datasets import sample
+from lowtide_core.data.readers import idx as _idx
 
 
 def main(folder: Path) -> None:

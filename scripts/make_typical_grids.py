@@ -1,4 +1,4 @@
-"""Computes profiles/typical/*.toml from hourly Electricity Maps traces of 2024.
+"""Computes profiles/lowtide_profiles/typical/*.toml from hourly Electricity Maps traces of 2024.
 
 Usage: python scripts/make_typical_grids.py FILE...
 A file is a download from the Electricity Maps portal, or a table of life-cycle values with a time in its
@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 
-from profiles import typical
+from lowtide_profiles import typical
 
 ZONES = ("AU-NSW", "AU-QLD", "AU-SA", "AU-TAS", "AU-VIC", "DE", "FR", "GB", "PL", "SE", "US-CAL-CISO")
 YEAR = 2024

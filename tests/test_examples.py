@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 import lowtide
-from lowtide.experiment_file import load_experiment
+from lowtide.config.experiment_file import load_experiment
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -19,10 +19,10 @@ def small(experiment):
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_experiment_trains_and_is_billed(name, tmp_path):
+def test_every_experiment_trains_and_is_recorded(name, tmp_path):
     experiment = load_experiment(EXPERIMENTS[name])
-    play = lowtide.run if experiment.fleet.meter else lowtide.replay
-    result = play(EXPERIMENTS[name], small(experiment), out=tmp_path, workers=1)
+    start = lowtide.run if experiment.fleet.meter else lowtide.replay
+    result = start(EXPERIMENTS[name], small(experiment), out=tmp_path, workers=1)
     assert result.summary.status == "finished" and result.summary.model_sha256
     assert result.summary.grams["training"] > 0 and not result.summary.unknown
     assert all(round.merged for round in result.rounds)
@@ -54,8 +54,8 @@ def test_the_strategy_takes_under_twenty_lines_and_chooses_the_same_in_a_replay_
     assert len((EXAMPLES / "strategy.py").read_text().splitlines()) < 20
     settings = {"rounds": 6, "fleet.devices": 4, "selection.per_round": 2, "data.samples_per_device": 20}
     replayed, live = (
-        play(EXAMPLES / "strategy.toml", settings, out=tmp_path / play.__name__, workers=1)
-        for play in (lowtide.replay, lowtide.run)
+        start(EXAMPLES / "strategy.toml", settings, out=tmp_path / start.__name__, workers=1)
+        for start in (lowtide.replay, lowtide.run)
     )
     assert [round.devices for round in live.rounds] == [round.devices for round in replayed.rounds]
     assert live.summary.model_sha256 == replayed.summary.model_sha256

@@ -21,9 +21,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.flower.watching import Crowd, cpu_s, link_bytes, rss_mb, time_rounds
-from benchmarks.lan_support import DEVICE, Lab, free_port
+from benchmarks.lan.support import DEVICE, Lab, free_port
 from benchmarks.scaling import options
-from lowtide_core.learning.datasets import DATASETS
+from lowtide_core.data.datasets import DATASETS
 
 HERE = Path(__file__).parent
 WIDTHS = {"0.8 MB": 251, "8.6 MB": 2713}  # of one hidden layer, for a model of that size

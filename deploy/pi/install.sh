@@ -21,7 +21,7 @@ sh "$deploy/install-agent.sh" /opt/lowtide
 ln -sf /opt/lowtide/bin/lowtide /usr/local/bin/lowtide
 suspend=$(/opt/lowtide/bin/python -P -c '
 import pathlib, sys
-from device_agent.join_file import read_join_file
+from device_agent.config.join_file import read_join_file
 from lowtide_core.exits import exit_statuses
 with exit_statuses():
     print(read_join_file(pathlib.Path(sys.argv[1])).suspend)' "$1")

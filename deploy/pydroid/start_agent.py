@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 NATIVE = ("numpy", "torch")
-PURE = ("cattrs", "filelock", "msgpack", "paho", "platformdirs", "pooch", "tomli_w", "tzdata")
+PURE = "cattrs charset_normalizer dateutil filelock lazy_loader msgpack paho platformdirs pooch tomli_w typer tzdata"
 
 
 def main() -> None:
@@ -24,11 +24,11 @@ def main() -> None:
     join_files = sorted(HERE.glob("*.join"))
     if len(join_files) != 1:
         sys.exit(f"Put exactly one file ending in .join into {HERE}; it has {len(join_files)}.")
-    if not all(map(find_spec, PURE)):
+    if not all(map(find_spec, PURE.split())):
         requirements = HERE.parent / "agent-requirements.txt"
         subprocess.run([sys.executable, "-m", "pip", "install", "-r", requirements], check=True)
         os.execv(sys.executable, [sys.executable, *sys.argv])  # so that it sees what was installed
-    sys.path.insert(0, str(HERE.parents[1]))
+    sys.path[:0] = [str(HERE.parents[1] / root) for root in (".", "coordinator", "profiles")]
     sys.argv[1:1] = ["agent", str(join_files[0])]
     runpy.run_module("device_agent", run_name="__main__")
 

@@ -1,25 +1,48 @@
-"""The commands that run on a device, one a file. They use argparse, since a phone has no typer.
+"""The commands that run on a device. `lowtide` offers them too, beside the server's.
 
-Each module has a one-line docstring, `configure(parser)` and `run(arguments)`. It imports what it needs
-inside `run`, so that `--help` is quick. `lowtide` offers the same commands by passing them through.
+Each imports what it needs when it is called, so that `--help` is quick.
 """
 
-import argparse
-import importlib
-import pkgutil
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from device_agent.commands import agent, cuts, profile
+from lowtide_core import PROTOCOL_VERSION, __version__
+from lowtide_core.allocator import keep_freed_buffers
+from lowtide_core.exits import exit_statuses
 
 
-def commands() -> dict[str, ModuleType]:
-    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-    return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+def make_app(help: str, *others: Callable[..., None]) -> typer.Typer:
+    """`others` are further commands, which are listed first."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback(help=help)
+    def _(
+        version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    ) -> None: ...
+
+    own: list[Callable[..., None]] = [agent.agent, agent.meter, agent.doctor, cuts.cuts]
+    for command in (*others, *own):
+        app.command()(command)
+    app.add_typer(profile.app, name="profile")
+    return app
 
 
-def dispatch(program: str, arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(program, description="Lowtide on a device.")
-    choices = parser.add_subparsers(dest="command", required=True)
-    for name, module in commands().items():
-        module.configure(choices.add_parser(name, help=module.__doc__, description=module.__doc__))
-    parsed = parser.parse_args(arguments)
-    commands()[parsed.command].run(parsed)
+def run_app(app: typer.Typer, program: str) -> None:
+    keep_freed_buffers()
+    with exit_statuses():
+        app(prog_name=program)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lowtide {__version__} (protocol version {PROTOCOL_VERSION})")
+        raise typer.Exit

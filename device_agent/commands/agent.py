@@ -1,30 +1,61 @@
-"""Run this device in the testbed that a join file names, one experiment after another."""
+"""`agent`, `meter` and `doctor`."""
 
-import argparse
+import dataclasses
 from pathlib import Path
+from typing import Annotated
 
-_OVERRIDES = {
-    "data": ("PATH", "this device's own examples, or its copy of the run's data set"),
-    "model": ("FILE.py:NAME", "the model, where the run trains one of its own"),
-    "environment": ("FILE.py:NAME", "the environment, where the run learns by reinforcement in one of its own"),
-    "grid": ("SOURCE", "a zone, a trace file, a service, or a constant in g/kWh"),
-    "meter": ("METER", "how to measure energy; `doctor` lists what works here"),
-    "profile": ("NAME", "bill from this recorded profile"),
-}
+import typer
 
+from device_agent.commands.options import HostOption, JsonOption, MeterOption, option, print_json
+from lowtide_core.errors import Failed
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("join_file", metavar="JOIN_FILE", type=Path, help="written by `lowtide enroll`")
-    parser.add_argument("--host", metavar="NAME", help="where the broker is now, if it has moved")
-    parser.add_argument("--home", metavar="DIR", type=Path, help="the folder for this device's state and ledger")
-    parser.add_argument("--once", action="store_true", help="stop after one experiment")
-    overrides = parser.add_argument_group("instead of what the join file says")
-    for key, (metavar, text) in _OVERRIDES.items():
-        overrides.add_argument(f"--{key}", metavar=metavar, help=text)
+JoinFileArgument = Annotated[Path, typer.Argument(metavar="JOIN_FILE", help="Written by `lowtide enroll`.")]
+HomeOption = Annotated[Path | None, option("DIR", "The folder for this device's state and ledger.")]
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from device_agent.service import serve
+def agent(
+    join_file: JoinFileArgument,
+    host: HostOption = None,
+    home: HomeOption = None,
+    once: Annotated[bool, typer.Option("--once", help="Stop after one experiment.")] = False,
+    data: Annotated[str | None, option("PATH", "This device's own examples, or its copy of the data set.")] = None,
+    model: Annotated[str | None, option("FILE.py:NAME", "The model, where the run trains its own.")] = None,
+    environment: Annotated[str | None, option("FILE.py:NAME", "The environment, where the run has its own.")] = None,
+    grid: Annotated[str | None, option("SOURCE", "A zone, a trace file, a service, or g/kWh.")] = None,
+    meter: MeterOption = None,
+    profile: Annotated[str | None, option("NAME", "A recorded profile to take the energy from.")] = None,
+) -> None:
+    """Run this device in a testbed, one experiment after another. Options override the join file."""
+    from device_agent.runtime.service import serve
 
-    overrides = {key: value for key in _OVERRIDES if (value := getattr(arguments, key)) is not None}
-    serve(arguments.join_file, arguments.host, arguments.home, overrides, one_run=arguments.once)
+    given = {"data": data, "model": model, "environment": environment, "grid": grid, "meter": meter, "profile": profile}
+    serve(join_file, host, home, {key: value for key, value in given.items() if value is not None}, one_run=once)
+
+
+def meter(
+    join_file: JoinFileArgument, meter: MeterOption = None, host: HostOption = None, home: HomeOption = None
+) -> None:
+    """Measure a device from beside it: a phone through this computer's adb, or anything through a plug."""
+    from device_agent.runtime.service import serve_companion
+
+    serve_companion(join_file, host, home, {"meter": meter} if meter else {})
+
+
+def doctor(meter: MeterOption = None, as_json: JsonOption = False) -> None:
+    """Say what this device can measure, and how to mend the rest. With --meter, exit with 1 if that one fails."""
+    from device_agent.doctor import diagnose, try_meter
+    from device_agent.meters import Place
+    from lowtide_profiles.display import columns
+
+    if meter is not None:
+        finding = try_meter(meter, Place())
+        print_json(finding) if as_json else print(*dataclasses.astuple(finding), sep="  ")
+        if finding.state not in ("works", "model"):
+            raise Failed(f"The meter {finding.subject} does not work here.")
+    elif as_json:
+        print_json(diagnose(Place()))
+    else:
+        diagnosis = diagnose(Place())
+        for heading, findings in (("This device", diagnosis.device), ("Meters", diagnosis.meters)):
+            print(heading, columns([("", *dataclasses.astuple(finding)) for finding in findings]), "", sep="\n")
+        print(f"With no meter or profile named, an agent here takes its energy from: {diagnosis.default_meter}.")

@@ -3,11 +3,10 @@
     meter = open_meter("rapl")  # None picks the best that works here
     cost = measure(meter, work)  # of one call of `work`
 
-Everything here blocks. Inside a run, `device_agent.meter_gauge` drives a meter off the network thread.
+Everything here blocks. Inside a run, `device_agent.energy.metered` drives a meter off the network thread.
 """
 
-from device_agent.meters._choice import METERS, open_meter, read_words
-from device_agent.meters._contract import (
+from device_agent.meters.base import (
     THIS_DEVICE,
     Energy,
     Meter,
@@ -17,25 +16,11 @@ from device_agent.meters._contract import (
     Unreadable,
     Unsupported,
 )
-from device_agent.meters._polling import CountingMeter, SampledMeter
-from device_agent.meters._turns import Turn
-from device_agent.meters._window import Window, measure
+from device_agent.meters.support.factory import METERS, open_meter
+from device_agent.meters.support.lock import MeterLock
+from device_agent.meters.support.polling import CountingMeter, SampledMeter
+from device_agent.meters.support.window import Window, measure
 
-__all__ = [
-    "METERS",
-    "THIS_DEVICE",
-    "CountingMeter",
-    "Energy",
-    "Meter",
-    "MeterError",
-    "NotPermitted",
-    "Place",
-    "SampledMeter",
-    "Turn",
-    "Unreadable",
-    "Unsupported",
-    "Window",
-    "measure",
-    "open_meter",
-    "read_words",
-]
+__all__ = ["METERS", "THIS_DEVICE", "MeterLock", "Place", "Window", "measure", "open_meter"]
+__all__ += ["CountingMeter", "Energy", "Meter", "SampledMeter"]
+__all__ += ["MeterError", "NotPermitted", "Unreadable", "Unsupported"]

@@ -1,5 +1,3 @@
-"""The charge that Android attributes to one app, through `dumpsys batterystats` (Gao et al.)."""
-
 import contextlib
 import os
 import re
@@ -7,11 +5,11 @@ import subprocess
 import sys
 
 from device_agent.meters import Energy, Meter, MeterError, Place, Unreadable, Unsupported
-from device_agent.meters._phone import Phone
-from device_agent.meters._system import excerpt
-from lowtide_core.carbon.units import joules_from_charge
+from device_agent.meters.support.phone import Phone
+from device_agent.meters.support.system import excerpt
+from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import Refused, require
-from profiles.batterystats import COVERS, check_volts, parse_dump, parse_uid
+from lowtide_profiles.batterystats import COVERS, check_volts, parse_dump, parse_uid
 
 _PYTHON_APPS = ("ru.iiec.pydroid3", "com.termux")
 _PLUG_BACK = ("dumpsys", "battery", "reset")
@@ -63,6 +61,8 @@ class FakedUnplug:
 
 
 class Adb(Meter):
+    """The charge that Android attributes to one app, through `dumpsys batterystats` (Gao et al.)."""
+
     covers = COVERS
     shortest_s = 2.0  # Android reads CPU times once a second
     cheap = False  # a reading wipes the phone's statistics, and a dump can take megabytes

@@ -1,5 +1,3 @@
-"""Not a meter but a model: this process's CPU time, at an assumed power for each busy core."""
-
 import platform
 import time
 
@@ -18,6 +16,8 @@ def assumed_core_watts(place: Place) -> float:
 
 
 class CpuTime(Meter):
+    """Not a meter but a model: this process's CPU time, at an assumed power for each busy core."""
+
     name = "cpu-time model"
     covers = "this process's CPU time"
     source = "modelled"

@@ -1,10 +1,8 @@
-"""INA current sensors under Linux's hwmon: a breakout board's, or a Jetson's own."""
-
 from dataclasses import dataclass
 from pathlib import Path
 
 from device_agent.meters import Place, SampledMeter, Unsupported
-from device_agent.meters._system import attribute, entries, number
+from device_agent.meters.support.system import attribute, entries, number
 from lowtide_core.errors import require, suggestion
 
 # The rails that make up a Jetson's whole draw. Any others lie within them.
@@ -13,6 +11,8 @@ _JETSON_TOTALS = (("VDD_IN",), ("POM_5V_IN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VI
 
 @dataclass(frozen=True)
 class Rail:
+    """One power rail of a sensor."""
+
     label: str
     factors: tuple[Path, ...]
     watts_per_unit: float
@@ -55,6 +55,8 @@ def _ohms(path: Path) -> float | None:
 
 
 class Hwmon(SampledMeter):
+    """INA current sensors under Linux's hwmon: a breakout board's, or a Jetson's own."""
+
     def __init__(self, place: Place, rails: str = "", shunt_ohms: float | None = None) -> None:
         """`rails` names those to add up, joined by '+'. `shunt_ohms` corrects the driver's assumption."""
         super().__init__(place)

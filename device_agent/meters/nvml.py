@@ -7,6 +7,8 @@ from device_agent.meters import CountingMeter, Meter, NotPermitted, Place, Sampl
 
 
 class Board:
+    """One NVIDIA GPU."""
+
     def __init__(self, gpu: str) -> None:
         try:
             import pynvml
@@ -47,6 +49,8 @@ class _Nvml(Meter):
 
 
 class CounterNvml(_Nvml, CountingMeter):
+    """Reads a GPU's energy counter."""
+
     shortest_s = 1.0  # the counter moves about every 0.1 s
 
     def counters_joules(self) -> list[float]:
@@ -54,6 +58,8 @@ class CounterNvml(_Nvml, CountingMeter):
 
 
 class PowerNvml(_Nvml, SampledMeter):
+    """Samples the power of a GPU that has no energy counter."""
+
     shortest_s = 5.0
 
     def watts(self) -> float:

@@ -1,5 +1,3 @@
-"""A smart plug that reports over MQTT: Tasmota, Shelly or Zigbee2MQTT. It is asked, and never switched."""
-
 import contextlib
 import os
 import threading
@@ -11,8 +9,8 @@ import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from device_agent.meters import Energy, Meter, NotPermitted, Place, Unreadable
-from device_agent.meters._plug_reports import dialect_of, parse_report
-from device_agent.meters._polling import Poller, Sample, integrate
+from device_agent.meters.support.plug_reports import dialect_of, parse_report
+from device_agent.meters.support.polling import Poller, Sample, integrate
 from lowtide_core.errors import Refused, require
 
 PASSWORD = "LOWTIDE_PLUG_PASSWORD"
@@ -35,6 +33,8 @@ def plug_joules(powers: list[Sample], totals: list[Sample], step_joules: float, 
 
 
 class Plug(Meter):
+    """A smart plug that reports over MQTT: Tasmota, Shelly or Zigbee2MQTT. It is asked, and never switched."""
+
     covers = "the wall socket"
     shortest_s = 60.0
 

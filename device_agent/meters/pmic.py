@@ -1,9 +1,7 @@
-"""The Raspberry Pi 5's power management chip. Loads on 5 V, such as USB, HATs and NVMe, bypass it."""
-
 import re
 
 from device_agent.meters import NotPermitted, Place, SampledMeter, Unreadable, Unsupported
-from device_agent.meters._system import excerpt, find_program, output_of
+from device_agent.meters.support.system import excerpt, find_program, output_of
 
 _ROW = re.compile(r"(\w+)_([AV]) (?:current|volt)\(\d+\)=(-?\d+\.?\d*)")
 _CURE = "Only a Pi 5 reports its own power; give an earlier one an INA sensor or a plug."
@@ -17,6 +15,8 @@ def rail_watts(output: str) -> dict[str, float]:
 
 
 class Pmic(SampledMeter):
+    """The Raspberry Pi 5's power management chip. Loads on 5 V, such as USB, HATs and NVMe, bypass it."""
+
     covers = "the board, without its 5 V loads"
     period_s = 0.2
     shortest_s = 2.0

@@ -1,14 +1,15 @@
-"""A discharging battery, through Linux's power_supply class."""
-
 from dataclasses import dataclass
 from pathlib import Path
 
-from device_agent.meters import Place, SampledMeter, Unreadable, Unsupported, _battery
-from device_agent.meters._system import attribute, entries
+from device_agent.meters import Place, SampledMeter, Unreadable, Unsupported
+from device_agent.meters.support import battery as _battery
+from device_agent.meters.support.system import attribute, entries
 
 
 @dataclass(frozen=True)
 class Supply:
+    """A battery or a charger, as sysfs shows it."""
+
     folder: Path
 
     @property
@@ -50,6 +51,8 @@ def is_on_charger(place: Place) -> bool:
 
 
 class PowerSupply(SampledMeter):
+    """A discharging battery, through Linux's power_supply class."""
+
     covers = "the whole device, on battery"
     period_s = 1.0
     shortest_s = 60.0

@@ -1,10 +1,8 @@
-"""The energy counters of Intel and AMD processors, through Linux's powercap."""
-
 import re
 from pathlib import Path
 
 from device_agent.meters import CountingMeter, Place, Unsupported
-from device_agent.meters._system import attribute, entries, number
+from device_agent.meters.support.system import attribute, entries, number
 
 _ZONE = re.compile(r"intel-rapl(-mmio)?(:[0-9a-f]+)+")
 _MOST_WATTS = 2000.0  # no zone draws more, which bounds how soon its counter can wrap
@@ -44,6 +42,8 @@ def _without_mirrored_dies(zones: dict[Path, str]) -> dict[Path, str]:
 
 
 class Rapl(CountingMeter):
+    """The energy counters of Intel and AMD processors, through Linux's powercap."""
+
     shortest_s = 0.1
 
     def __init__(self, place: Place, psys: bool = False) -> None:

@@ -1,5 +1,3 @@
-"""The processors and one GPU together. They are the one pair of meters that do not overlap."""
-
 import contextlib
 
 from device_agent.meters import Energy, Meter, Place, Unreadable
@@ -8,6 +6,8 @@ from device_agent.meters.rapl import Rapl
 
 
 class RaplAndNvml(Meter):
+    """The processors and one GPU together. They are the one pair of meters that do not overlap."""
+
     def __init__(self, place: Place, gpu: str = "") -> None:
         super().__init__(place)
         self._cpu, self._gpu = Rapl(place), open_nvml(place, gpu)

@@ -1,16 +1,17 @@
-"""A phone's battery current, through Termux:API."""
-
 import json
 from dataclasses import dataclass
 
-from device_agent.meters import Place, SampledMeter, Unreadable, _battery
-from device_agent.meters._system import excerpt, find_program, output_of
+from device_agent.meters import Place, SampledMeter, Unreadable
+from device_agent.meters.support import battery as _battery
+from device_agent.meters.support.system import excerpt, find_program, output_of
 
 _CURE = "In Termux, run `pkg install termux-api`, and install the Termux:API app from the same source as Termux."
 
 
 @dataclass(frozen=True)
 class BatteryStatus:
+    """The output of termux-battery-status."""
+
     plugged: bool
     current: float  # as the phone gave it; 0 before late 2019
     volts: float | None  # from Termux:API 0.51 on
@@ -27,6 +28,8 @@ class BatteryStatus:
 
 
 class Termux(SampledMeter):
+    """A phone's battery current, through Termux:API."""
+
     covers = "the whole phone, on battery"
     period_s = 1.0
     shortest_s = 30.0

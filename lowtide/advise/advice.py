@@ -4,15 +4,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from lowtide.advise.closed_form import MODES, Scenario, bill
+from lowtide.advise.closed_form import MODES, Scenario, footprint
 from lowtide.advise.regions import Region, regions
-from lowtide_core.carbon.link import Link
+from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require, suggestion
-from profiles.links import LINKS
+from lowtide_profiles.links import LINKS
 
 
 @dataclass(frozen=True)
 class Option:
+    """The energy and carbon of one mode on one link."""
+
     link: str
     mode: str
     rounds: float
@@ -26,6 +28,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Advice:
+    """The modes ranked on each link, and where the ranking changes."""
+
     scenario: Scenario
     link: str
     best: str  # the mode that emits least on that link
@@ -65,7 +69,7 @@ def _with_rounds(scenario: Scenario, rounds: float) -> Scenario:
 
 
 def _option(scenario: Scenario, mode: str, link: Link) -> Option:
-    found = bill(scenario, mode, link)
+    found = footprint(scenario, mode, link)
     return Option(link.name, mode, scenario.rounds, found.joules, found.grams, **vars(found))
 
 
@@ -77,13 +81,13 @@ def _rank(option: Option) -> tuple[float, float]:
 def _regions(scenarios: Mapping[str, Scenario], link: Link) -> list[Region]:
     """Each region at the rounds of its own mode."""
     by_mode = {mode: regions(scenario, link) for mode, scenario in scenarios.items()}
-    return [by_mode[region.mode][place] for place, region in enumerate(by_mode["fa"])]
+    return [by_mode[region.mode][index] for index, region in enumerate(by_mode["fa"])]
 
 
 def _break_even_rounds(scenario: Scenario, mode: str, link: Link) -> float | None:
     def extra_grams(rounds: int) -> float:
         at = _with_rounds(scenario, rounds)
-        return bill(at, mode, link).grams - bill(at, "centralized", link).grams
+        return footprint(at, mode, link).grams - footprint(at, "centralized", link).grams
 
     per_round = extra_grams(2) - extra_grams(1)  # both ledgers are straight lines in the rounds
     if per_round <= 0 or scenario.collection_joules:

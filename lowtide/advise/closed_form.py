@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lowtide_core.carbon import units
-from lowtide_core.carbon.link import Link
+from lowtide_core.accounting import units
+from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require
 
 _LARGEST = 1e18  # keeps every product of a few figures finite
@@ -46,7 +46,9 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Bill:
+class Footprint:
+    """A whole run's energy and carbon."""
+
     computing_joules: float  # sleep included
     communication_joules: float
     computing_grams: float
@@ -110,13 +112,13 @@ _LEDGERS: dict[str, Callable[[Scenario, Link], _Joules]] = {
 MODES = tuple(_LEDGERS)
 
 
-def bill(scenario: Scenario, mode: str, link: Link) -> Bill:
+def footprint(scenario: Scenario, mode: str, link: Link) -> Footprint:
     def grams(on_devices: float, on_server: float) -> float:
         devices = units.grams(on_devices, scenario.device_grams_per_kwh)
         return devices + units.grams(on_server, scenario.server_grams_per_kwh)
 
     joules = _LEDGERS[mode](scenario, link)
-    return Bill(
+    return Footprint(
         joules.devices_compute + joules.server_computes,
         joules.devices_send + joules.server_sends,
         grams(joules.devices_compute, joules.server_computes),

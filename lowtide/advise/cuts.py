@@ -3,19 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from coordinator.modes._split_prices import Prices, typical_samples
-from coordinator.modes._split_terms import find_cuts
-from coordinator.setup import Setup
-from lowtide.fleet import build_fleet
 from lowtide.report import formats
-from lowtide_core.carbon.outlook import Outlook
+from lowtide.simulation.fleet import build_fleet
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.modes.split.costs import CutCosts
 from lowtide_core.errors import Refused
 from lowtide_core.learning.split import policies
 from lowtide_core.learning.split.costs import CutCost, bytes_down, bytes_up
@@ -49,6 +46,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class CutAdvice:
+    """Each cut's energy, and the best cuts with and without the idle server."""
+
     energy: list[CutEnergy]
     idle_server_free: Verdict
     idle_server_billed: Verdict
@@ -67,35 +66,28 @@ class _Case:
     actuals: tuple[float, float]
 
 
-def advise_cuts(setup: Setup) -> CutAdvice | None:
+def advise_cuts(resolved: ResolvedExperiment) -> CutAdvice | None:
     """None for a model that cannot be cut. A cut before the first weights is left out, as the policies leave it."""
     try:
-        cuts = tuple(cut for cut in find_cuts(setup) if not cut.raw)
+        cut_costs = CutCosts(resolved)
     except Refused:
         return None
-    samples = typical_samples(setup)
-    prices, workload = Prices(setup, cuts), setup.task.workload(samples)
-    typical, cases = prices.typical(samples), list(_cases(setup, prices, samples))
+    cuts = cut_costs.cuts = tuple(cut for cut in cut_costs.cuts if not cut.raw)
+    work_size = resolved.workload.work_size(cut_costs.typical_samples)
+    typical, cases = cut_costs.typical(), list(_cases(resolved, cut_costs))
     if len(cuts) < 2 or not cases:
         return None
-    energy = [
-        CutEnergy(
-            cut.number,
-            *cost.parts,
-            bytes_up(cut, workload, setup.exchange),
-            bytes_down(cut, workload, setup.exchange),
-        )
-        for cut, cost in zip(cuts, typical, strict=True)
-    ]
-    trainings = setup.job.rounds * setup.experiment.selection.per_round
-    free, billed = (_verdict(cases, typical, trainings, bill_idle=bill_idle) for bill_idle in (False, True))
-    own = billed if setup.experiment.split.bill_idle_server else free
-    recorded = all(any((r.model, r.macs) == (workload.model, workload.macs) for r in p.cuts) for p in setup.profiles)
-    return CutAdvice(energy, free, billed, own.moving_grams, own.best_fixed, recorded)
+    sent = [(bytes_up(cut, work_size, resolved.codec), bytes_down(cut, work_size, resolved.codec)) for cut in cuts]
+    energy = [CutEnergy(cost.cut, *cost.parts, *sizes) for cost, sizes in zip(typical, sent, strict=True)]
+    trainings = resolved.config.rounds * resolved.experiment.selection.per_round
+    free, counted = (_verdict(cases, typical, trainings, bill_idle=bill_idle) for bill_idle in (False, True))
+    own = counted if resolved.experiment.split.bill_idle_server else free
+    recorded = all((work_size.model, work_size.macs) in {(r.model, r.macs) for r in p.cuts} for p in resolved.profiles)
+    return CutAdvice(energy, free, counted, own.moving_grams, own.best_fixed, recorded)
 
 
 def render(advice: CutAdvice) -> Group:
-    verdicts = {"not billed": advice.idle_server_free, "billed": advice.idle_server_billed}
+    verdicts = {"not counted": advice.idle_server_free, "counted": advice.idle_server_billed}
     table = Table(title="Split learning: joules for one training, and the run's carbon", title_justify="left", box=None)
     for heading in ("Cut", "Device", "Server", "Network", "Idle server", "Carbon", "With idle server"):
         table.add_column(heading, justify="right")
@@ -111,18 +103,16 @@ def render(advice: CutAdvice) -> Group:
     return Group(table, *map(Text, lines))
 
 
-def _cases(setup: Setup, prices: Prices, samples: int) -> Iterator[_Case]:
-    job, server = setup.job, setup.tariff.outlook
-    rounds = np.linspace(0, job.rounds - 1, min(job.rounds, _MOST_ROUNDS)).round().astype(int).tolist()
-    sites = build_fleet(setup, Path())  # no meter, so nothing is written there
-    keys = [(slot % len(setup.profiles), id(site.signal), site.zone, site.hours()) for slot, site in enumerate(sites)]
-    costs, counts = [prices.on(profile, samples) for profile in setup.profiles], Counter(keys)
-    for key, site in dict(zip(keys, sites, strict=True)).items():
-        own = Outlook(site.signal, job.clock, site.zone, site.hours(), job.cleanest_hour)
+def _cases(resolved: ResolvedExperiment, cut_costs: CutCosts) -> Iterator[_Case]:
+    config, server = resolved.config, resolved.accountant.intensity
+    rounds = np.linspace(0, config.rounds - 1, min(config.rounds, _MOST_ROUNDS)).round().astype(int).tolist()
+    costs = [cut_costs.on(profile) for profile in resolved.profiles]
+    alike = Counter((i % len(costs), device.intensity(config)) for i, device in enumerate(build_fleet(resolved)))
+    for (profile, own), count in alike.items():
         for round in rounds:
             forecasts = own.forecast(round), server.forecast(round)
             if np.isfinite(forecasts).all():
-                yield _Case(counts[key], costs[key[0]], forecasts, (own.actual(round), server.actual(round)))
+                yield _Case(count, costs[profile], forecasts, (own.actual(round), server.actual(round)))
 
 
 def _verdict(cases: list[_Case], typical: list[CutCost], trainings: int, *, bill_idle: bool) -> Verdict:

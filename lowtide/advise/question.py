@@ -4,23 +4,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from coordinator.setup import Setup
 from lowtide.advise.advice import Advice, advise
 from lowtide.advise.closed_form import Scenario
-from lowtide.advise.rates import overall_rate
+from lowtide.advise.cuts import CutAdvice, advise_cuts
 from lowtide.advise.repricing import Repriced, reprice
-from lowtide.advise.scenarios import scenario_of, set_up
-from lowtide.experiment_file import load_experiment
-from lowtide_core.carbon.clock import parse_duration
-from lowtide_core.carbon.cost import SLEEP_WATTS
+from lowtide.advise.scenarios import overall_rate, resolve_for_advice, scenario_of
+from lowtide.config.experiment_file import load_experiment
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_core.accounting.cost import SLEEP_WATTS
 from lowtide_core.errors import Refused, require
-from profiles.grids import open_signals
-from profiles.links import load_link
-
-if TYPE_CHECKING:
-    from lowtide.advise.cuts import CutAdvice
+from lowtide_core.grid.clock import parse_duration
+from lowtide_profiles.grids import open_signals
+from lowtide_profiles.links import load_link
 
 # With these and no experiment, nothing has to be worked out from a model or a data set.
 _ESSENTIALS = {"model_bytes": "--model-size", "data_bytes": "--data-size", "device_joules": "--device-joules"}
@@ -29,6 +26,8 @@ _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 1 << 10, "mi": 1 << 20, 
 
 @dataclass(frozen=True)
 class Question:
+    """The arguments of `lowtide advise`."""
+
     subject: str | None = None  # an experiment, or a run's folder
     settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted key
     figures: Mapping[str, Any] = field(default_factory=dict)  # fields of Scenario, which replace the subject's
@@ -37,9 +36,11 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
+    """The output of `lowtide advise`."""
+
     advice: Advice | None
     run: Repriced | None = None
-    cuts: "CutAdvice | None" = None
+    cuts: CutAdvice | None = None
     problem: str = ""  # why a run has no advice beside its ledger
 
 
@@ -51,29 +52,25 @@ def answer(question: Question) -> Answer:
         scenario, link = _from_numbers(settings, figures)
         return Answer(advise(scenario, load_link(link), question.rounds_by_mode))
     if subject is None or not Path(subject).is_dir():
-        setup = set_up(load_experiment(subject, settings))
-        cuts = _cuts(setup) if setup.experiment.mode == "split" else None
-        return Answer(_advice(setup, scenario_of(setup), figures, question.rounds_by_mode), cuts=cuts)
-    run, met = reprice(Path(subject), settings)
+        resolved = resolve_for_advice(load_experiment(subject, settings))
+        cuts = advise_cuts(resolved) if resolved.experiment.mode == "split" else None
+        return Answer(_advice(resolved, scenario_of(resolved), figures, question.rounds_by_mode), cuts=cuts)
+    run, from_run = reprice(Path(subject), settings)
     try:
-        setup = set_up(met.experiment)
-        planned = scenario_of(setup)
+        resolved = resolve_for_advice(from_run.experiment)
+        planned = scenario_of(resolved)
     except Refused as error:  # the data never left the devices, or the run's files are elsewhere
         return Answer(None, run, problem=f"The modes cannot be compared here: {error} Give plain numbers instead.")
-    scenario = replace(planned, uploads=min(planned.uploads, run.rounds), **met.figures)
-    return Answer(_advice(setup, scenario, figures, question.rounds_by_mode), run)
+    scenario = replace(planned, uploads=min(planned.uploads, run.rounds), **from_run.figures)
+    return Answer(_advice(resolved, scenario, figures, question.rounds_by_mode), run)
 
 
-def _advice(setup: Setup, scenario: Scenario, figures: dict[str, Any], rounds_by_mode: Mapping[str, float]) -> Advice:
+def _advice(
+    resolved: ResolvedExperiment, scenario: Scenario, figures: dict[str, Any], rounds_by_mode: Mapping[str, float]
+) -> Advice:
     if "device_joules" in figures:  # the server's energy follows a device's, by phi
-        figures = {"server_joules": figures["device_joules"] / setup.experiment.server.phi} | figures
-    return advise(replace(scenario, **figures), setup.link, rounds_by_mode)
-
-
-def _cuts(setup: Setup) -> "CutAdvice | None":
-    from lowtide.advise.cuts import advise_cuts
-
-    return advise_cuts(setup)
+        figures = {"server_joules": figures["device_joules"] / resolved.experiment.server.phi} | figures
+    return advise(replace(scenario, **figures), resolved.link, rounds_by_mode)
 
 
 def parse_size(text: str) -> float:
@@ -100,8 +97,8 @@ def _from_numbers(settings: Mapping[str, Any], figures: dict[str, Any]) -> tuple
     require(not missing, f"Advice from plain numbers also needs {' and '.join(missing)}. Or name an experiment.")
     experiment = load_experiment(None, settings)
     fleet, server = experiment.fleet, experiment.server
-    server_grid = fleet.grids[0] if server.grid is None else server.grid
-    signals = open_signals([*fleet.grids, server_grid], fleet.basis)
+
+    signals = open_signals([*fleet.grids, experiment.server_grid], fleet.basis)
     devices = figures.get("devices", fleet.devices)
     defaults: dict[str, Any] = {
         "devices": devices,
@@ -111,7 +108,7 @@ def _from_numbers(settings: Mapping[str, Any], figures: dict[str, Any]) -> tuple
         "server_joules": figures["device_joules"] / server.phi,
         "sleep_joules": SLEEP_WATTS * parse_duration(experiment.clock.round),
         "device_grams_per_kwh": sum(overall_rate(signals[grid]) for grid in fleet.grids) / len(fleet.grids),
-        "server_grams_per_kwh": overall_rate(signals[server_grid]),
+        "server_grams_per_kwh": overall_rate(signals[experiment.server_grid]),
         "pue": server.pue,
         "beta": server.beta,
     }

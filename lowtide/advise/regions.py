@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowtide.advise.closed_form import Scenario
-from lowtide_core.carbon.link import Link
+from lowtide_core.accounting.link import Link
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,8 @@ def sidelink_region(s: Scenario, link: Link) -> Region:
     ratio = _sidelink_ratio(s, link)
     limit = s.rounds * s.active * s.neighbours * s.model_bytes / _data_bytes(s)
     margins = _margins(s, ratio, limit)
-    return Region(
-        "R_SU", "cfa", "centralized", "communication", "EE_S/EE_U", ratio, ">", limit, ratio > limit, *margins
-    )
+    holds = ratio > limit
+    return Region("R_SU", "cfa", "centralized", "communication", "EE_S/EE_U", ratio, ">", limit, holds, *margins)
 
 
 def model_size_region(s: Scenario, mode: str) -> Region:

@@ -1,5 +1,6 @@
 """A run's own ledger under another link, grid or PUE. The schedule and the bytes stay as they were."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,19 +10,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from coordinator.experiment import Experiment
-from coordinator.record import Record
-from coordinator.roster import Member
-from coordinator.setup import Setup
-from lowtide.advise.scenarios import device_outlooks, set_up
-from lowtide.experiment_file import check_experiment, written_table
-from lowtide_core.carbon import units
-from lowtide_core.carbon.clock import time_zone
-from lowtide_core.carbon.ledger import COMMUNICATION, Entry
-from lowtide_core.carbon.link import Link
-from lowtide_core.carbon.outlook import Outlook
+from lowtide.advise.scenarios import resolve_for_advice
+from lowtide.config.experiment_file import read_settings
+from lowtide.simulation.fleet import build_fleet
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.record import Record
+from lowtide_core.accounting import units
+from lowtide_core.accounting.ledger import COMMUNICATION, Entry
+from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require
-from profiles.links import LINKS, load_link
+from lowtide_core.grid.round_intensity import RoundIntensity
+from lowtide_core.runtime.policy import POLICIES
+from lowtide_core.settings import merged, parse_table
+from lowtide_profiles.links import LINKS, load_link
 
 _GRID_KEYS = ("fleet.grids", "fleet.basis", "fleet.timezone", "server.grid", "clock.start")
 _PRICE_KEYS = ("fleet.link", "server.pue", *_GRID_KEYS)
@@ -41,33 +44,33 @@ class Repriced:
     billed_grams: dict[str, float]
     grams: dict[str, float]
     grams_by_link: dict[str, float]  # the total, with the other changes made
-    kept_rows: int  # whose device kept its joules private, so that they stand as billed
+    kept_rows: int  # whose device kept its joules private, so that they stand as recorded
     unknown_rows: int  # which are in no total
 
 
 @dataclass(frozen=True)
-class Met:
+class RunScenario:
     """A run's experiment with its new prices, and those of the closed form's figures that its ledger tells."""
 
     experiment: Experiment
     figures: dict[str, Any]
 
 
-def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, Met]:
+def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunScenario]:
     for key in settings:
         require(key in _PRICE_KEYS, f"Changing {key} needs a new run. A run is re-priced by {', '.join(_PRICE_KEYS)}.")
     with Record.open(folder) as record:
-        description, rounds, members = record.description(), record.rounds(), record.members()
+        description, rounds, devices = record.description(), record.rounds(), record.devices()
         ledger, finished = list(record.ledger()), bool(record.value("exported"))
-    require(rounds and members, f"The run in {folder} has no committed round yet.")
-    table: dict[str, Any] = description.experiment | {"recipe": "plain"}  # the recipe is already in it
+    require(rounds and devices, f"The run in {folder} has no committed round yet.")
+    table = dict(description.experiment)
     if table["clock"]["start"] == "wall":
         table["clock"] = table["clock"] | {"start": datetime.fromtimestamp(description.clock_start, UTC).isoformat()}
-    before = check_experiment(table)
-    after = check_experiment(table | {key: table[key] | keys for key, keys in written_table(None, settings).items()})
+    before, after = (parse_table(each, Experiment) for each in (table, merged(table, read_settings(None, settings))))
 
     new_grids = any(key in settings for key in _GRID_KEYS)
-    rate = _new_rates(set_up(after), members, testbed=description.venue == "testbed") if new_grids else _billed_rate
+    testbed = POLICIES[description.kind].real_devices
+    rate = _new_rates(resolve_for_advice(after), devices, testbed=testbed) if new_grids else _recorded_rate
     rates = [rate(entry) for entry in ledger]
 
     def priced(link: Link | None) -> list[Entry]:
@@ -88,42 +91,36 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, Met]:
         unknown_rows=sum(entry.grams is None for entry in rows),
     )
     active = fmean(len(round.devices) for round in rounds)
-    return repriced, Met(_on_a_flat_grid(after), _figures(before.mode, rows, len(rounds), active))
+    return repriced, RunScenario(_on_a_flat_grid(after), _figures(before.mode, rows, len(rounds), active))
 
 
 def _on_a_flat_grid(experiment: Experiment) -> Experiment:
-    """The ledger holds the rates that were billed, so the traces need not be at hand."""
+    """The ledger holds the rates that were priced, so the traces need not be at hand."""
     fleet, server = replace(experiment.fleet, grids=(0.0,)), replace(experiment.server, grid=None)
     return replace(experiment, fleet=fleet, server=server)
 
 
-def _billed_rate(entry: Entry) -> float | None:
+def _recorded_rate(entry: Entry) -> float | None:
     return entry.grams / units.grams(entry.joules, 1) if entry.joules and entry.grams is not None else None
 
 
-def _new_rates(setup: Setup, members: list[Member], *, testbed: bool) -> Rate:
-    server = setup.tariff.outlook
-    outlooks = dict(zip((member.name for member in members), device_outlooks(setup), strict=False))
+def _new_rates(resolved: ResolvedExperiment, devices: list[DeviceRecord], *, testbed: bool) -> Rate:
+    server = resolved.accountant.intensity
+    config, grids = resolved.config, resolved.experiment.fleet.grids
+    simulated = zip(devices, build_fleet(resolved), strict=False)
+    intensities = {record.name: device.intensity(config) for record, device in simulated}
     if testbed:  # its devices had hours of their own, which only some of them told
-        grids, clock = setup.experiment.fleet.grids, setup.job.clock
-        outlooks = {
-            member.name: Outlook(
-                setup.signals[grids[member.slot % len(grids)]],
-                clock,
-                time_zone(member.details.timezone),
-                member.details.hours,
-                setup.job.cleanest_hour,
-            )
-            for member in members
-            if member.details is not None
-        }
-    shares = testbed or setup.experiment.fleet.share_details
+        signals = {device.name: resolved.signals[grids[device.device_index % len(grids)]] for device in devices}
+        of = functools.partial(RoundIntensity.of, clock=config.clock, cleanest_hour=config.cleanest_hour)
+        told = {device.name: device.details for device in devices if device.details is not None}
+        intensities = {name: of(signals[name], zone=d.timezone, hours=d.hours) for name, d in told.items()}
+    shares = testbed or resolved.experiment.fleet.share_details
 
     def rate(entry: Entry) -> float:
-        outlook = outlooks.get(entry.device, server) if shares and entry.activity not in _ON_THE_SERVER else server
+        intensity = intensities.get(entry.device, server) if shares and entry.activity not in _ON_THE_SERVER else server
         if entry.activity == "sleep":
-            return outlook.throughout(entry.round + 1 - entry.rounds, entry.rounds)
-        return outlook.actual(entry.round)
+            return intensity.throughout(entry.round + 1 - entry.rounds, entry.rounds)
+        return intensity.actual(entry.round)
 
     return rate
 
@@ -134,12 +131,8 @@ def _price(entry: Entry, rate: float | None, link: Link | None, old_pue: float, 
         return entry
     if entry.activity == "server":
         joules *= pue / old_pue
-    elif link is not None and entry.activity == "upload":
-        joules = link.upload_joules(entry.bytes)
-    elif link is not None and entry.activity == "download":
-        joules = link.download_joules(entry.bytes, pue)
-    elif link is not None and entry.activity == "peer":
-        joules = link.peer_joules(entry.bytes, pue)
+    elif link is not None and entry.activity in COMMUNICATION:
+        joules = link.joules(entry.activity, entry.bytes, pue)
     return Entry(entry.round, entry.activity, joules=joules, grams=units.grams(joules, rate), source=entry.source)
 
 

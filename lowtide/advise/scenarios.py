@@ -1,83 +1,73 @@
 """The closed form's figures, taken from an experiment."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from datetime import UTC, datetime
 from statistics import fmean
 
-from coordinator.experiment import Experiment
-from coordinator.selection._settings import Selection
-from coordinator.setup import Setup, prepare
-from coordinator.stopping import Stop
-from device_agent.site import Site
 from lowtide.advise.closed_form import Scenario
-from lowtide.advise.rates import without_services
-from lowtide.fleet import build_fleet
-from lowtide_core.carbon.cost import Workload
-from lowtide_core.carbon.outlook import Outlook
+from lowtide.simulation.fleet import build_fleet
+from lowtide_coordinator.config.experiment import Experiment, Stop
+from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
+from lowtide_coordinator.config.selection import Selection
+from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.accounting.units import DAY_S, HOUR_S
+from lowtide_core.grid.series import Trace
+from lowtide_core.grid.signal import Signal, Yesterday
+from lowtide_core.learning.workloads.base import CollectsData, PoolsData
+from lowtide_core.runtime.policy import DRY_RUN
+from lowtide_profiles.grids import open_service, open_signals
 
 _SAMPLED_ROUNDS = 400  # of a longer run, spread evenly
 
 
-def set_up(experiment: Experiment) -> Setup:
+def resolve_for_advice(experiment: Experiment) -> ResolvedExperiment:
     """Without what only a real run can provide: losses to steer by, meters, and live services."""
     selection = Selection("random", experiment.selection.per_round, cleanest_hour=experiment.selection.cleanest_hour)
     fleet = replace(experiment.fleet, meter=None)
-    return prepare(without_services(replace(experiment, selection=selection, stop=Stop(), fleet=fleet)), "rehearsal")
+    return prepare(without_services(replace(experiment, selection=selection, stop=Stop(), fleet=fleet)), DRY_RUN)
 
 
-def scenario_of(setup: Setup) -> Scenario:
+def scenario_of(resolved: ResolvedExperiment) -> Scenario:
     """Devices are the fleet's mean, as random selection would meet them."""
-    experiment, task = setup.experiment, setup.task
-    devices, samples = experiment.fleet.devices, task.prepare(0)
-    profiles = Counter(slot % len(setup.profiles) for slot in range(devices))
+    experiment, workload = resolved.experiment, resolved.workload
+    devices, samples = experiment.fleet.devices, workload.prepare(0)
+    profiles = Counter(device_index % len(resolved.profiles) for device_index in range(devices))
 
     def mean_of(figures: list[float]) -> float:
         return sum(figures[kind] * count for kind, count in profiles.items()) / devices
 
-    def joules(workload: Workload | None) -> float:
-        return 0.0 if workload is None else mean_of([p.cost(workload).joules or 0.0 for p in setup.profiles])
+    def joules(work_size: WorkSize) -> float:
+        return mean_of([p.cost(work_size).joules or 0.0 for p in resolved.profiles])
 
-    outlooks = Counter(device_outlooks(setup))
-    rates = [_mean_rate(outlook.actual, experiment.rounds) for outlook in outlooks]
+    intensities = Counter(device.intensity(resolved.config) for device in build_fleet(resolved))
+    pool, collector = workload.provide(PoolsData), workload.optional(CollectsData)
+    rates = [_mean_rate(intensity.actual, experiment.rounds) for intensity in intensities]
     return Scenario(
         devices=devices,
         active=experiment.selection.per_round,
         rounds=experiment.rounds,
-        model_bytes=setup.exchange.model_bytes,
-        update_bytes=setup.exchange.update_bytes,
-        data_bytes=task.data_bytes(0, 0),
-        device_joules=joules(task.workload(samples)),
-        server_joules=setup.server_training_joules(samples) / experiment.server.pue,
-        sleep_joules=mean_of([profile.sleep_watts for profile in setup.profiles]) * setup.job.clock.round_s,
-        device_grams_per_kwh=max(0.0, fmean(rates, list(outlooks.values()))),
-        server_grams_per_kwh=max(0.0, _mean_rate(setup.tariff.outlook.actual, experiment.rounds)),
+        model_bytes=resolved.codec.model_bytes,
+        update_bytes=resolved.codec.update_bytes,
+        data_bytes=pool.data_bytes(0, 0),
+        device_joules=joules(workload.work_size(samples)),
+        server_joules=(resolved.server_training(samples).joules or 0.0) / experiment.server.pue,
+        sleep_joules=mean_of([profile.sleep_watts for profile in resolved.profiles]) * resolved.config.clock.round_s,
+        device_grams_per_kwh=max(0.0, fmean(rates, list(intensities.values()))),
+        server_grams_per_kwh=max(0.0, _mean_rate(resolved.accountant.intensity.actual, experiment.rounds)),
         pue=experiment.server.pue,
         beta=experiment.server.beta,
         neighbours=_neighbours(experiment),
-        uploads=sum(map(task.uploads_data_in, range(experiment.rounds))),
-        collection_joules=joules(task.collection_workload(samples)),
+        uploads=sum(map(pool.uploads_data_in, range(experiment.rounds))),
+        collection_joules=joules(collector.collection_size(samples)) if collector else 0.0,
     )
-
-
-def device_outlooks(setup: Setup) -> list[Outlook]:
-    """By place in the fleet. Devices with the same grid and hours share one."""
-
-    shared: dict[object, Outlook] = {}
-
-    def outlook(site: Site) -> Outlook:
-        key = (id(site.signal), site.zone, site.hours())
-        if key not in shared:
-            shared[key] = Outlook(site.signal, setup.job.clock, site.zone, site.hours(), setup.job.cleanest_hour)
-        return shared[key]
-
-    return [outlook(site) for site in build_fleet(setup, Path())]
 
 
 def _mean_rate(rate_in: Callable[[int], float], rounds: int) -> float:
     count = min(rounds, _SAMPLED_ROUNDS)
-    return fmean(rate_in(place * rounds // count) for place in range(count))
+    return fmean(rate_in(index * rounds // count) for index in range(count))
 
 
 def _neighbours(experiment: Experiment) -> float:
@@ -93,3 +83,29 @@ def _neighbours(experiment: Experiment) -> float:
         "graph": 2 * edges / devices * others / max(1, devices - 1),
     }
     return min(by_topology[consensus.topology], others)
+
+
+_TYPICAL_YEAR = (datetime(2024, 1, 1, tzinfo=UTC).timestamp(), datetime(2025, 1, 1, tzinfo=UTC).timestamp())
+
+
+def overall_rate(signal: Signal) -> float:
+    """The mean of a whole trace, of a typical year, or of a service's past day."""
+    signal = signal.signal if isinstance(signal, Yesterday) else signal
+    if isinstance(signal, Trace):
+        lengths = signal.actuals.ends - signal.actuals.starts
+        return max(0.0, float(lengths @ signal.actuals.values / lengths.sum()))
+    if signal.info.origin == "service":
+        return max(0.0, signal.actual(time.time() - DAY_S + 2 * HOUR_S, time.time() - HOUR_S))
+    return signal.actual(*_TYPICAL_YEAR)
+
+
+def without_services(experiment: Experiment) -> Experiment:
+    """A live service knows nothing of the days of a run to come, so it stands as its past day's mean."""
+    fleet, server = experiment.fleet, experiment.server
+    sources = [*fleet.grids, *([] if server.grid is None else [server.grid])]
+    if not any(open_service(str(source)) for source in sources):
+        return experiment
+    signals = open_signals(sources, fleet.basis)
+    grids = [overall_rate(signals[s]) if signals[s].info.origin == "service" else s for s in sources]
+    fleet = replace(fleet, grids=tuple(grids[: len(fleet.grids)]))
+    return replace(experiment, fleet=fleet, server=server if server.grid is None else replace(server, grid=grids[-1]))

@@ -31,13 +31,13 @@ def run_lines(run: Repriced) -> Iterator[str]:
     state = "" if run.finished else " so far"
     changes = ", ".join(f"{key} = {value}" for key, value in run.changes.items())
     yield f"The run's own ledger ({run.mode}, {run.rounds} rounds{state}){f', with {changes}' if changes else ''}:"
-    yield f"  {'g CO2e':14}{'as billed':>12}{'re-priced' if changes else '':>12}".rstrip()
+    yield f"  {'g CO2e':14}{'as recorded':>12}{'re-priced' if changes else '':>12}".rstrip()
     for activity in (*sorted(run.grams.keys() - {"total", "communication"}), "total"):
         repriced = f"{run.grams[activity]:12.6f}" if changes else ""
         yield f"  {activity:14}{run.billed_grams.get(activity, 0):12.6f}{repriced}"
     yield "By link: " + ", ".join(f"{link} {grams:.4g} g" for link, grams in run.grams_by_link.items()) + "."
     if run.kept_rows:
-        yield f"{run.kept_rows} row(s) stand as billed, since their devices kept their joules private."
+        yield f"{run.kept_rows} row(s) stand as recorded, since their devices kept their joules private."
     if run.unknown_rows:
         yield f"{run.unknown_rows} row(s) are unknown, and in no total."
     if changes:

@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeRemainingColumn
 
-from coordinator.progress import RoundRecord
-from coordinator.summary import Summary
-from lowtide.drivers.sitting import Observer
-from lowtide.progress_bar import progress_bar
+from lowtide.runner.handle import Observer
+from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.allocator import fewer_collections
 
 _FLAGS = {
@@ -30,9 +31,7 @@ class _Display(Observer):
     """A bar on a terminal; elsewhere a line a second at most."""
 
     def __init__(self) -> None:
-        self.bar = progress_bar(
-            "round", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        )
+        self.bar = progress_bar("round", MofNCompleteColumn(), BarColumn(), "{task.description}", TimeRemainingColumn())
         self._console = self.bar.console
         self._task = self.bar.add_task("starting")
         self._shown_at, self._rounds = 0.0, 0
@@ -40,7 +39,7 @@ class _Display(Observer):
 
     def started(self, folder: Path, first_round: int, rounds: int) -> None:
         self.folder, self._rounds = folder, rounds
-        self.notice(f"Carrying on from round {first_round} in {folder}" if first_round else f"Writing to {folder}")
+        self.notice(f"Resuming from round {first_round} in {folder}" if first_round else f"Writing to {folder}")
         self.bar.update(self._task, total=rounds, completed=first_round)
         if self._console.is_terminal:
             self.bar.start()
@@ -61,13 +60,13 @@ class _Display(Observer):
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Observer]:
+def showing_progress() -> Iterator[Observer]:
     display = _Display()
     try:
         yield display
     except KeyboardInterrupt:
         if display.folder is not None:
-            display.notice(f"Stopped. The same command carries on from the last round committed in {display.folder}.")
+            display.notice(f"Stopped. The same command resumes from the last round committed in {display.folder}.")
         sys.exit(130)
     finally:
         if display.bar.live.is_started:
@@ -76,19 +75,12 @@ def watching() -> Iterator[Observer]:
 
 def conclude(summary: Summary, folder: Path, *, as_json: bool) -> None:
     """Writes the report, unless the run had finished before, and prints the summary."""
-    if not (folder / "report.html").exists() or _is_older(folder / "report.html", folder / "summary.json"):
+    report = folder / "report.html"
+    if not report.exists() or report.stat().st_mtime < (folder / "summary.json").stat().st_mtime:
         with fewer_collections():
             from lowtide.report import write_report  # it loads matplotlib
 
             write_report(folder)
-    print_summary(summary, folder, as_json=as_json)
-
-
-def _is_older(one: Path, other: Path) -> bool:
-    return one.stat().st_mtime < other.stat().st_mtime
-
-
-def print_summary(summary: Summary, folder: Path, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(dataclasses.asdict(summary) | {"folder": str(folder)}))
     else:
@@ -124,3 +116,10 @@ def _summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
         yield f"{rounds} round(s) {_FLAGS.get(flag, flag)}."
     yield from summary.notes
     yield f"\nResults: {folder}"
+
+
+def progress_bar(*columns: str | ProgressColumn, transient: bool = False) -> Progress:
+    """It is drawn only on a terminal, and has no refresh thread, because its callers fork."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    plain = functools.partial(Progress, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+    return plain(*columns, console=console, transient=transient, disable=not console.is_terminal)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from coordinator.experiment import Experiment
-from lowtide.experiment_file import load_experiment, parse_value, written_table
+from lowtide.config.experiment_file import load_experiment, parse_value, read_settings
+from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import require
 
 EXPERIMENT = "experiment"  # varied like a key, it names whole experiment files
@@ -30,17 +30,19 @@ class Point:
     @property
     def folder(self) -> str:
         """Readable, and the same in any grid that holds this point, so that a comparison can be widened."""
-        values = [spell(value) for _, value in sorted(self.settings.items())]
+        values = [format_value(value) for _, value in sorted(self.settings.items())]
         words = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", PurePath(value).name).strip("-.")[:32] for value in values)
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
         return f"{words[:100]}_{digest}_seed{self.seed}".lstrip("_")
 
     def __str__(self) -> str:
-        return " ".join(f"{key}={spell(value)}" for key, value in (self.settings | {"seed": self.seed}).items())
+        return " ".join(f"{key}={format_value(value)}" for key, value in (self.settings | {"seed": self.seed}).items())
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The fixed settings, varied settings and seeds of a comparison."""
+
     source: str | Path | None
     fixed: dict[str, Any]
     vary: dict[str, list[Any]]
@@ -71,8 +73,8 @@ def lay_out(
     cells = (seeds or 1) * math.prod(map(len, varied.values()))
     require(cells <= MAX_CELLS, f"That makes {cells} cells, and the limit is {MAX_CELLS}. Vary less at a time.")
 
-    named = varied.pop("seed", None) or [written_table(varied.get(EXPERIMENT, [source])[0], fixed).get("seed", 0)]
-    require(all(type(seed) is int for seed in named), f"A seed is a whole number, unlike {spell(named)}.")
+    named = varied.pop("seed", None) or [read_settings(varied.get(EXPERIMENT, [source])[0], fixed).get("seed", 0)]
+    require(all(type(seed) is int for seed in named), f"A seed is a whole number, unlike {format_value(named)}.")
     return Grid(source, dict(fixed), varied, list(range(named[0], named[0] + seeds)) if seeds else named)
 
 
@@ -85,7 +87,7 @@ def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
     return vary
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -104,7 +106,7 @@ def _split(text: str) -> Iterator[str]:
 def _distinct(key: str, values: Iterable[Any]) -> list[Any]:
     """As comparison.json will hold them, with dates and paths as text."""
     require(isinstance(values, Iterable) and not isinstance(values, str), f"Give {key} a list of values.")
-    plain: Sequence[Any] = written_table(None, {"values": list(itertools.islice(values, MAX_CELLS + 1))})["values"]
+    plain: Sequence[Any] = read_settings(None, {"values": list(itertools.islice(values, MAX_CELLS + 1))})["values"]
     require(plain, f"{key} is varied over no values. Write {key}=A,B.")
     spelt = {json.dumps(value, sort_keys=True): value for value in plain}
     return list(spelt.values())

@@ -3,34 +3,41 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from coordinator.description import describe
-from coordinator.experiment import Experiment
-from coordinator.record import Description
-from coordinator.setup import Venue, prepare
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.config.resolved import prepare
+from lowtide_coordinator.storage.description import describe
+from lowtide_coordinator.storage.record import Description
 from lowtide_core.errors import Failed, Refused
+from lowtide_core.runtime.policy import RunPolicy
 
 
 @dataclass(frozen=True)
-class Job:
+class CellJob:
+    """The run of one cell."""
+
     experiment: Experiment
-    venue: Venue
+    policy: RunPolicy
     folder: Path
     cache: Path | None = None  # stands in for the machine's own cache of data sets
 
     def describe(self) -> Description:
         """Raises Refused if it cannot run."""
-        return describe(prepare(self.experiment, self.venue))
+        return describe(prepare(self.experiment, self.policy))
 
 
 @dataclass(frozen=True)
 class Advanced:
-    job: Job
+    """A cell has committed another round."""
+
+    job: CellJob
     share: float  # of its rounds
 
 
 @dataclass(frozen=True)
 class Ended:
-    job: Job
+    """A cell has finished, or failed."""
+
+    job: CellJob
     error: str = ""
 
 

@@ -1,4 +1,4 @@
-"""Plays jobs on this machine. Each has a process of its own, so none can harm or sway another."""
+"""Runs jobs on this machine. Each has a process of its own, so none can affect another."""
 
 import importlib
 import multiprocessing
@@ -10,15 +10,15 @@ from multiprocessing.context import ForkContext, ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from typing import TypeAlias
 
-from coordinator.progress import RoundRecord
-from lowtide.comparison.jobs import Advanced, Ended, Job, explain
-from lowtide.drivers.processes import follow_parent, process_context
-from lowtide.drivers.sitting import Observer
-from lowtide.runs import play
+from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
+from lowtide.runner.handle import Observer
+from lowtide.runner.processes import follow_parent, process_context
+from lowtide.runner.runs import run_experiment
+from lowtide_coordinator.storage.progress import RoundRecord
 
 Context: TypeAlias = ForkContext | ForkServerContext | SpawnContext
 
-_SLOW_TO_IMPORT = [__name__, "lowtide.drivers.replay", "lowtide_core.learning.trainer"]
+_SLOW_TO_IMPORT = [__name__, "lowtide.simulation.replay", "lowtide_core.learning.backends.torch.trainer"]
 
 
 def warm_context(*, may_fork: bool = True) -> Context:
@@ -35,17 +35,17 @@ def warm_context(*, may_fork: bool = True) -> Context:
     return server
 
 
-def play_here(jobs: Sequence[Job], cores: int, context: Context) -> Generator[Advanced | Ended, None, None]:
-    """Closing the generator kills what is running, and a run can carry on from that."""
+def run_here(jobs: Sequence[CellJob], cores: int, context: Context) -> Generator[Advanced | Ended, None, None]:
+    """Closing the generator kills what is running, and a run can resume from that."""
     waiting = deque(jobs)
-    running: dict[Connection, tuple[Job, BaseProcess]] = {}
+    running: dict[Connection, tuple[CellJob, BaseProcess]] = {}
     trainers = max(1, cores // max(1, len(jobs))) if context.get_start_method() == "fork" else 1
     try:
         while waiting or running:
             while waiting and len(running) < cores:
                 receiver, sender = context.Pipe(duplex=False)
                 job = waiting.popleft()
-                child = context.Process(target=_play, args=(job, trainers, sender))
+                child = context.Process(target=_run, args=(job, trainers, sender))
                 with sender:
                     child.start()
                 running[receiver] = job, child
@@ -87,12 +87,12 @@ class _Relay(Observer):
         self._sender.send((round.round + 1) / self._rounds)
 
 
-def _play(job: Job, trainers: int, sender: Connection) -> None:
+def _run(job: CellJob, trainers: int, sender: Connection) -> None:
     follow_parent()
     if job.cache is not None:
         os.environ["LOWTIDE_CACHE"] = str(job.cache)
     try:
-        play(job.experiment, job.venue, job.folder, _Relay(sender, job.experiment.rounds), trainers)
+        run_experiment(job.experiment, job.policy, job.folder, _Relay(sender, job.experiment.rounds), trainers)
     except Exception as error:  # a user's model or data set can raise anything
         sender.send(explain(error))
     else:

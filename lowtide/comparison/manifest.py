@@ -1,15 +1,12 @@
-"""comparison.json: what was varied, and how each cell ended."""
-
 import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import pydantic
-
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import write_atomically
+from lowtide_core.settings import parse_file
 
 FORMAT = 1
 MANIFEST = "comparison.json"
@@ -17,6 +14,8 @@ MANIFEST = "comparison.json"
 
 @dataclass(frozen=True)
 class Cell:
+    """One run of a comparison: one combination of settings, under one seed."""
+
     folder: str  # an ordinary run folder, beside comparison.json
     settings: dict[str, Any]
     seed: int
@@ -25,23 +24,24 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ComparisonManifest:
+    """comparison.json: what was varied, and how each cell ended."""
+
     format: int
     vary: dict[str, list[Any]]
     seeds: list[int]
     cells: list[Cell]  # a cell appears as it ends
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: ComparisonManifest) -> None:
     write_atomically(folder / MANIFEST, json.dumps(dataclasses.asdict(manifest), indent=2).encode() + b"\n")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> ComparisonManifest:
     path = folder / MANIFEST
     require(path.is_file(), f"{folder} is not a comparison's folder: it has no {MANIFEST}.")
     try:
-        manifest = pydantic.TypeAdapter(Manifest).validate_json(path.read_bytes())
-    except pydantic.ValidationError as error:
-        raise Refused(f"{path} is not a Lowtide comparison of format {FORMAT}: {error.errors()[0]['msg']}.") from None
-    require(manifest.format == FORMAT, f"{path} has format {manifest.format}, and this Lowtide reads {FORMAT}.")
-    return manifest
+        table = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise Refused(f"{path} is not a Lowtide comparison: {error}.") from None
+    return parse_file(table, ComparisonManifest, FORMAT, path)

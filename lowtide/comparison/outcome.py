@@ -1,14 +1,27 @@
-"""A comparison's results: its cells, and each setting's means over the seeds."""
-
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
-from coordinator.summary import Summary
 from lowtide.comparison.manifest import Cell, read_manifest
-from lowtide.comparison.spread import Spread
 from lowtide.results import Result, read
+from lowtide_coordinator.storage.summary import Summary
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A figure's mean and standard deviation over seeds."""
+
+    mean: float
+    deviation: float | None  # the sample's standard deviation; None for a single seed
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        """Of those that are known."""
+        known = [value for value in values if value is not None]
+        return cls(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison's results: its cells, and each setting's means over the seeds."""
+
     folder: Path
     vary: dict[str, list[Any]]
     seeds: list[int]

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from lowtide.report import accuracy, carbon, curves, grid, method, overview, participation
+from lowtide.report import curves
 from lowtide.report.run import Run
 from lowtide.report.section import Section
+from lowtide.report.sections import accuracy, carbon, grid, method, overview, participation
 from lowtide.report.study import Study
 from lowtide_core.plugins import Registry
 
 # A mode may bring a section of its own, in a module named after it.
-_BY_MODE: Registry[Callable[[Run], Section]] = Registry("report", "lowtide.report", "section")
+_BY_MODE: Registry[Callable[[Run], Section]] = Registry("report", "lowtide.report.sections", "section")
 
 
 def sections(study: Study) -> list[Section]:

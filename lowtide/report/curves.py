@@ -9,7 +9,7 @@ from lowtide.report import style
 from lowtide.report.section import Plot, Section
 from lowtide.report.study import Panel, Study
 
-_MAX_FIGURES = 4
+_MAX_CURVES = 4
 _MEANINGS = {
     "accuracy": "On the test set, after each round.",
     "accuracy_spread": "The standard deviation of the test accuracies of the devices' own models.",
@@ -22,14 +22,10 @@ def section(study: Study) -> Section:
     """Whatever the mode records beside accuracy and loss. A figure that never changes needs no plot."""
     values: dict[str, set[float]] = {}
     for round in (round for run in study.runs for round in run.rounds):
-        for name, value in round.figures.items():
+        for name, value in round.metrics.items():
             values.setdefault(name, set()).add(value)
-    names = [name for name, seen in values.items() if len(seen) > 1 and name.isidentifier()][:_MAX_FIGURES]
-    plots = (
-        by_round_plot(study, panel, name, name.replace("_", " ").capitalize())
-        for panel in study.panels()
-        for name in names
-    )
+    names = [name for name, seen in values.items() if len(seen) > 1 and name.isidentifier()][:_MAX_CURVES]
+    plots = (by_round_plot(study, p, n, n.replace("_", " ").capitalize()) for p in study.panels() for n in names)
     return Section("Other figures by round", plots=[plot for plot in plots if plot])
 
 
@@ -39,12 +35,8 @@ def by_round_plot(study: Study, panel: Panel, series: str, what: str) -> Plot | 
     meaning = _MEANINGS.get(series, f"The column “{series}” of rounds.csv.")
     if panel.runs[0].summary.stages[1:]:
         meaning += " A dotted line marks a new stage of the data."
-    return Plot(
-        panel.name(f"{series.replace('_', '-')}-by-round"),
-        panel.title(f"{what} by round"),
-        f"{meaning} {seeds_caption(study, panel)}",
-        functools.partial(_draw, panel, series, what),
-    )
+    name, title = panel.name(f"{series.replace('_', '-')}-by-round"), panel.title(f"{what} by round")
+    return Plot(name, title, f"{meaning} {seeds_caption(study, panel)}", functools.partial(_draw, panel, series, what))
 
 
 def seeds_caption(study: Study, panel: Panel) -> str:
@@ -57,8 +49,8 @@ def seeds_caption(study: Study, panel: Panel) -> str:
 
 def _draw(panel: Panel, series: str, what: str, figure: Figure) -> None:
     axes = figure.subplots()
-    for place, line in enumerate(panel.lines):
-        marks = style.marks(line.marker, place, len(panel.lines))
+    for index, line in enumerate(panel.lines):
+        marks = style.marks(line.marker, index, len(panel.lines))
         rounds = min(len(run.rounds) for run in line.runs)  # further on, a mean would be of the slower seeds alone
         seeds = np.array([run.series(series)[:rounds] for run in line.runs])
         style.band(axes, np.arange(rounds), seeds, line.colour, label=line.label, linewidth=1.1, **marks)

@@ -1,5 +1,3 @@
-"""Serves a folder's report on loopback while its run goes on. It only reads."""
-
 import contextlib
 import hashlib
 import sqlite3
@@ -13,13 +11,13 @@ from typing import Generic, TypeVar
 
 from markupsafe import Markup
 
-from coordinator.record import DATABASE
 from lowtide.comparison.manifest import MANIFEST
-from lowtide.report import drawing, page
+from lowtide.report import page, style
 from lowtide.report.contents import sections
 from lowtide.report.fleet import read_fleet
-from lowtide.report.overview import summarise_study
+from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import holds_study, read_study
+from lowtide_coordinator.storage.record import DATABASE
 from lowtide_core.errors import Refused, require
 
 T = TypeVar("T")
@@ -48,6 +46,8 @@ class _Cached(Generic[T]):
 
 
 class Dashboard(ThreadingHTTPServer):
+    """Serves a folder's report on loopback while its run goes on. It only reads."""
+
     def __init__(self, folder: Path, port: int, *, rest: float = _REST) -> None:
         """Port 0 takes any that is free. The folder need not exist yet."""
         require(not folder.is_file(), f"{folder} is a file. Name the folder given to --out.")
@@ -82,7 +82,7 @@ class Dashboard(ThreadingHTTPServer):
         except Refused as error:  # the next change to the folder may well mend it
             return page.heading_part(name, str(error)), Markup()
         top, contents = summarise_study(study), sections(study)
-        pngs = {plot.name: drawing.draw(plot, with_pdf=False)[0] for section in contents for plot in section.plots}
+        pngs = {plot.name: style.draw(plot, with_pdf=False)[0] for section in contents for plot in section.plots}
         return page.heading_part(top.title, top.subtitle), page.report_part(top, contents, pngs, linked=False)
 
     def _fleet_part(self) -> Markup:
@@ -130,12 +130,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _written_ns(folder: Path) -> list[int]:
     """When each file that a report is read from was last written; 0 for one that is absent or empty."""
-    instants = []
-    for name in (DATABASE, f"{DATABASE}-wal", MANIFEST):
-        try:
-            status = (folder / name).stat()
-        except OSError:
-            instants.append(0)
-        else:
-            instants.append(status.st_mtime_ns if status.st_size else 0)
-    return instants
+    instants = dict.fromkeys((DATABASE, f"{DATABASE}-wal", MANIFEST), 0)
+    for name in instants:
+        with contextlib.suppress(OSError):
+            instants[name] = status.st_mtime_ns if (status := (folder / name).stat()).st_size else 0
+    return list(instants.values())

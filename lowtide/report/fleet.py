@@ -1,16 +1,16 @@
-"""What each device of a run is doing, for the dashboard."""
-
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from coordinator.record import Record
+from lowtide_coordinator.storage.record import Record
 
 STATES = ("late", "offline", "training", "waiting", "asleep")  # those that most need a look come first
 
 
 @dataclass(frozen=True)
 class DeviceState:
+    """One device's row on the dashboard."""
+
     name: str
     state: str
     trainings: int
@@ -19,6 +19,8 @@ class DeviceState:
 
 @dataclass(frozen=True)
 class Fleet:
+    """What each device of a run is doing, for the dashboard."""
+
     round: int  # the open one
     rounds: int
     finished: bool
@@ -41,6 +43,6 @@ def read_fleet(folder: Path) -> Fleet:
     with Record.open(folder) as record:
         record.database.execute("BEGIN")
         progress, experiment = record.progress(), record.description().experiment
-        devices = [DeviceState(m.name, m.state(progress.round), m.trainings, m.problem) for m in record.members()]
+        devices = [DeviceState(d.name, d.status(progress.round), d.trainings, d.problem) for d in record.devices()]
     joined = [device for device in devices if device.name]
     return Fleet(progress.round, experiment["rounds"], progress.finished, experiment["fleet"]["devices"], joined)

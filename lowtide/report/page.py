@@ -11,8 +11,8 @@ from markupsafe import Markup
 
 from lowtide.report import formats
 from lowtide.report.fleet import Fleet
-from lowtide.report.overview import Overview
 from lowtide.report.section import Section
+from lowtide.report.sections.overview import Overview
 from lowtide.report.style import WIDTH_IN
 from lowtide.report.tables import lay_out
 

@@ -1,5 +1,3 @@
-"""One run, read from its record and reduced to what a report needs."""
-
 import json
 import sqlite3
 from dataclasses import dataclass
@@ -9,55 +7,33 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from coordinator.progress import RoundRecord
-from coordinator.record import DATABASE, Description, Record
-from coordinator.summary import Summary, summarise
-from lowtide_core.carbon.clock import GridClock, parse_duration
+from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.record import DATABASE, Description, OriginTotals, Record
+from lowtide_coordinator.storage.summary import Summary, summarise
 from lowtide_core.errors import Refused
+from lowtide_core.grid.clock import GridClock, parse_duration
 from lowtide_core.protocol.messages import Details
 from lowtide_core.protocol.records import Malformed
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
 
-_BY_ROUND = """
-SELECT round, total(grams), total(grams) FILTER (WHERE activity = 'training') FROM ledger WHERE round < ? GROUP BY round
-"""
-_BY_ORIGIN = """
-SELECT activity, source, meter, covers, note, count(*), sum(grams) FROM ledger GROUP BY 1, 2, 3, 4, 5
-"""
-_TRAININGS = """
-SELECT round, device, sum(grams), CASE count(joules) WHEN count(grams) THEN sum(joules) END
-FROM ledger WHERE activity = 'training' AND device != '' GROUP BY round, device, attempt
-"""
-
 
 @dataclass(frozen=True)
 class Device:
+    """A device of the run."""
+
     name: str
     trainings: int  # that it was selected for, and began
     details: Details | None
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The ledger's rows that were obtained in one and the same way."""
-
-    activity: str
-    source: str
-    meter: str
-    covers: str
-    note: str
-    rows: int
-    grams: float | None
-
-
-@dataclass(frozen=True)
 class Trainings:
-    """One element for each billed training. What is unknown or private is NaN."""
+    """One element for each training in the ledger. What is unknown or private is NaN."""
 
     round: Integers
-    device: Integers  # a place in Run.devices
+    device: Integers  # an index in Run.devices
     grams: Floats
     joules: Floats
 
@@ -73,12 +49,14 @@ class GridHours:
 
 @dataclass(frozen=True)
 class Run:
+    """One run, read from its record and reduced to what a report needs."""
+
     folder: Path
     description: Description
     summary: Summary
     rounds: list[RoundRecord]
     devices: list[Device]
-    origins: list[Origin]
+    origins: list[OriginTotals]
     trainings: Trainings
     grams_so_far: Floats  # at the end of each round
     training_grams_so_far: Floats
@@ -92,7 +70,7 @@ class Run:
 
     def series(self, name: str) -> Floats:
         """A field of the rounds, or one of the mode's figures, by round. NaN where a round lacks it."""
-        return np.array([r.figures[name] if name in r.figures else vars(r).get(name) for r in self.rounds], float)
+        return np.array([r.metrics[name] if name in r.metrics else vars(r).get(name) for r in self.rounds], float)
 
     @property
     def clock(self) -> GridClock:
@@ -110,29 +88,24 @@ def _read(folder: Path) -> Run:
     with Record.open(folder) as record:
         record.database.execute("BEGIN")  # one snapshot, though the run may be going on
         rounds = record.rounds()
-        by_round = np.zeros((len(rounds), 2))
-        for round, *grams in record.database.execute(_BY_ROUND, (len(rounds),)):
-            by_round[round] = grams
-        total, training = by_round.cumsum(axis=0).T
+        by_round = [(totals.grams_total, totals.grams_training) for totals in record.totals_by_round(0, len(rounds))]
+        total, training = np.array(by_round).reshape(-1, 2).cumsum(axis=0).T
         devices, trainings = _fleet(record, rounds)
-        origins = [Origin(*row) for row in record.database.execute(_BY_ORIGIN)]
+        origins = record.totals_by_origin()
         description, summary = record.description(), summarise(record)
         return Run(folder, description, summary, rounds, devices, origins, trainings, total, training, _grids(record))
 
 
 def _fleet(record: Record, rounds: list[RoundRecord]) -> tuple[list[Device], Trainings]:
-    devices = [Device(member.name, member.trainings, member.details) for member in record.members() if member.name]
-    places = {device.name: place for place, device in enumerate(devices)}
-    # A run without training stores its members only at its end, so until then the rounds and bills name them.
-    rows = (
-        (round, places.setdefault(name, len(places)), grams, joules)
-        for round, name, grams, joules in record.database.execute(_TRAININGS)
-    )
+    devices = [Device(device.name, device.trainings, device.details) for device in record.devices() if device.name]
+    indices = {device.name: index for index, device in enumerate(devices)}
+    # A run without training stores its devices only at its end, so until then the rounds and the ledger name them.
+    rows = ((round, indices.setdefault(name, len(indices)), *amounts) for round, name, *amounts in record.trainings())
     table = np.fromiter(rows, [("round", int), ("device", int), ("grams", float), ("joules", float)])
     for round in rounds:
         for name in round.devices:
-            places.setdefault(name, len(places))
-    devices += [Device(name, 0, None) for name in list(places)[len(devices) :]]
+            indices.setdefault(name, len(indices))
+    devices += [Device(name, 0, None) for name in list(indices)[len(devices) :]]
     return devices, Trainings(table["round"], table["device"], table["grams"], table["joules"])
 
 

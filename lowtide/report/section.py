@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from matplotlib.figure import Figure
 
-from lowtide.comparison.spread import Spread
+from lowtide.comparison.outcome import Spread
 from lowtide.report import formats
 
 Cell: TypeAlias = str | float | Spread | None  # None is unknown, or does not apply
@@ -14,6 +14,8 @@ Cell: TypeAlias = str | float | Spread | None  # None is unknown, or does not ap
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column, and the format of its numbers."""
+
     key: str  # heads the CSV file, which holds the numbers unrounded
     heading: str
     show: Callable[[float], str] = formats.number
@@ -21,7 +23,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """Saved whole as tables/NAME.csv. The page shows its first rows."""
 
     name: str
@@ -45,10 +47,12 @@ class Plot:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading with its text, plots and tables."""
+
     title: str
     paragraphs: Sequence[str] = ()
     plots: Sequence[Plot] = ()
-    tables: Sequence[Table] = ()
+    tables: Sequence[ReportTable] = ()
 
     def __bool__(self) -> bool:
         return bool(self.paragraphs or self.plots or self.tables)

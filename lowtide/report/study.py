@@ -1,5 +1,3 @@
-"""A run or a comparison, as variants that each have one run for each seed."""
-
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -7,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coordinator.record import DATABASE
-from lowtide.comparison.grid import spell
+from lowtide.comparison.grid import format_value
 from lowtide.comparison.manifest import MANIFEST, read_manifest
-from lowtide.comparison.spread import Spread
+from lowtide.comparison.outcome import Spread
 from lowtide.report.run import Run, read_run
 from lowtide.report.section import Cell, Column
+from lowtide_coordinator.storage.record import DATABASE
 from lowtide_core.errors import Refused, require
 
 MAX_PANELS = 8
@@ -24,6 +22,8 @@ _FOLDERS = re.compile(r'(?:^|(?<="))/[^"]*/(?=[^"])')  # of an absolute path, wh
 
 @dataclass(frozen=True)
 class Variant:
+    """One combination of settings, with its run for each seed."""
+
     values: tuple[str, ...]  # of the study's keys
     runs: list[Run] = field(default_factory=list)
 
@@ -40,6 +40,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Line:
+    """A variant as it is drawn."""
+
     label: str
     colour: str
     marker: str  # for print without colour
@@ -67,6 +69,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Study:
+    """A run or a comparison, as variants that each have one run for each seed."""
+
     name: str
     compared: bool
     keys: tuple[str, ...]
@@ -134,7 +138,7 @@ def read_study(folder: Path) -> Study:
     variants = {values: Variant(values) for values in itertools.product(*(n.values() for n in names.values()))}
     planned, gaps = len(variants) * len(manifest.seeds), []
     for cell in sorted(manifest.cells, key=lambda cell: cell.seed):
-        values = tuple(names[key].get(text := spell(cell.settings.get(key)), text) for key in names)
+        values = tuple(names[key].get(text := format_value(cell.settings.get(key)), text) for key in names)
         try:
             require(cell.status == "finished", cell.error)
             run = read_run(folder / cell.folder)
@@ -148,7 +152,7 @@ def read_study(folder: Path) -> Study:
 
 def _names(values: list[Any]) -> dict[str, str]:
     """Each value's name by its spelling. Paths lose their folders, unless those tell them apart."""
-    short = {spell(value): _FOLDERS.sub("", spell(value)) for value in values}
+    short = {format_value(value): _FOLDERS.sub("", format_value(value)) for value in values}
     return short if len(set(short.values())) == len(short) else {text: text for text in short}
 
 

@@ -1,17 +1,25 @@
-"""The look that all plots share."""
+"""Draws plots, in the look that they all share."""
 
+import io
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 from lowtide.report import formats
+from lowtide.report.section import Plot
 
 WIDTH_IN = 4.4  # legible in one column of a paper, and on a phone
 INK, FAINT = "#1d2730", "#b4bec6"
@@ -75,16 +83,14 @@ def band(axes: Axes, x: NDArray[Any], seeds: NDArray[np.float64], colour: str, *
         axes.fill_between(x[shown], low, high, color=colour, alpha=0.16, linewidth=0)
 
 
-def marks(marker: str, place: int, lines: int) -> dict[str, Any]:
+def marks(marker: str, index: int, lines: int) -> dict[str, Any]:
     """Staggered markers, by which lines can be told apart where they coincide, and in print without colour."""
-    return {"marker": marker, "markersize": 3.5, "markevery": (0.3 * place / lines, 0.3)} if lines > 1 else {}
+    return {"marker": marker, "markersize": 3.5, "markevery": (0.3 * index / lines, 0.3)} if lines > 1 else {}
 
 
-def legend(*all_axes: Axes) -> None:
+def legend(axes: Axes) -> None:
     """Above the plot, where it can hide no data."""
-    artists: list[Any] = [
-        a for axes in all_axes for a in (*axes.lines, *axes.collections, *axes.patches, *axes.containers)
-    ]
+    artists: list[Any] = [*axes.lines, *axes.collections, *axes.patches, *axes.containers]
     entries = [(label, a) for a in artists if (label := str(a.get_label())) and not _is_automatic(label)]
     if not entries:
         return
@@ -92,7 +98,7 @@ def legend(*all_axes: Axes) -> None:
     labels = [f" {shortened(label, 56)}" if label[0] == "_" else shortened(label, 56) for label, _ in entries]
     rows = next((n for n in range(1, len(labels)) if _characters(labels, n) <= _LEGEND_CHARACTERS), len(labels))
     columns = math.ceil(len(labels) / rows)
-    all_axes[0].figure.legend([artist for _, artist in entries], labels, loc="outside upper center", ncols=columns)
+    axes.figure.legend([artist for _, artist in entries], labels, loc="outside upper center", ncols=columns)
 
 
 def shortened(label: str, limit: int) -> str:
@@ -154,3 +160,25 @@ def _characters(labels: list[str], rows: int) -> int:
 
 def _is_automatic(label: str) -> bool:
     return label.startswith(("_child", "_container", "_nolegend_"))
+
+
+_DPI = 300
+
+
+def draw(plot: Plot, *, with_pdf: bool) -> tuple[bytes, bytes]:
+    """The PNG and the PDF. Matplotlib's settings are global, so call it from one thread at a time."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()  # a user's matplotlibrc may ask for TeX, or for a dark theme
+        matplotlib.rcParams.update(RC)
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the tables still show such a name
+        figure = Figure((WIDTH_IN, plot.height_in), _DPI, layout="constrained")
+        canvas = FigureCanvasAgg(figure)
+        plot.draw(figure)
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)  # laid out once, where savefig would draw each format twice
+        pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
+        Image.frombytes("RGB", size, pixels, "raw", "RGBX").save(png, "png", dpi=(_DPI, _DPI), compress_level=4)
+        if with_pdf:
+            figure.savefig(pdf, format="pdf", metadata={"Title": plot.title, "CreationDate": None})
+    return png.getvalue(), pdf.getvalue()

@@ -5,10 +5,10 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lowtide.comparison.spread import Spread
+from lowtide.comparison.outcome import Spread
 from lowtide.report import formats
-from lowtide.report.section import Cell, Column, Table
-from lowtide_core.spreadsheet import as_cell
+from lowtide.report.section import Cell, Column, ReportTable
+from lowtide_core.files import as_cell
 
 _MAX_ROWS = 200
 _MAX_UNBROKEN = 28  # characters
@@ -16,12 +16,14 @@ _MAX_UNBROKEN = 28  # characters
 
 @dataclass(frozen=True)
 class Shown:
+    """A table's cell, formatted."""
+
     text: str
     kind: str  # figure, text or prose: its class in the style sheet
     deviation: str = ""
 
 
-def lay_out(table: Table) -> tuple[list[Shown], list[list[Shown]]]:
+def lay_out(table: ReportTable) -> tuple[list[Shown], list[list[Shown]]]:
     """The headings, and the first rows."""
     rows = table.rows[:_MAX_ROWS]
     masses = [
@@ -33,28 +35,24 @@ def lay_out(table: Table) -> tuple[list[Shown], list[list[Shown]]]:
     unit, per_gram = formats.mass_unit(max(masses, default=0))
     kinds = ["text" if any(isinstance(row[i], str) for row in rows) else "figure" for i in range(len(table.columns))]
     columns = list(zip(table.columns, kinds, strict=True))
-    headings = [
-        Shown(f"{column.heading} ({unit})" if column.grams else column.heading, kind) for column, kind in columns
-    ]
-    return headings, [
-        [_shown(cell, *column, per_gram) for cell, column in zip(row, columns, strict=True)] for row in rows
-    ]
+    headings = [Shown(f"{c.heading} ({unit})" if c.grams else c.heading, kind) for c, kind in columns]
+    return headings, [[_shown(cell, *c, per_gram) for cell, c in zip(row, columns, strict=True)] for row in rows]
 
 
-def as_csv(table: Table) -> bytes:
+def as_csv(table: ReportTable) -> bytes:
     """A column of spreads becomes two: the mean under its own key, then the deviation under KEY_sd."""
-    spreads = {place for row in table.rows for place, cell in enumerate(row) if isinstance(cell, Spread)}
+    spreads = {index for row in table.rows for index, cell in enumerate(row) if isinstance(cell, Spread)}
 
     def cells(row: Sequence[Cell]) -> Iterator[object]:
-        for place, cell in enumerate(row):
+        for index, cell in enumerate(row):
             yield cell.mean if isinstance(cell, Spread) else as_cell(cell)
-            if place in spreads:
+            if index in spreads:
                 yield cell.deviation if isinstance(cell, Spread) else None
 
     keys = (
         as_cell(key)
-        for place, column in enumerate(table.columns)
-        for key in ((column.key, f"{column.key}_sd") if place in spreads else (column.key,))
+        for index, column in enumerate(table.columns)
+        for key in ((column.key, f"{column.key}_sd") if index in spreads else (column.key,))
     )
     text = io.StringIO()
     csv.writer(text).writerows([keys, *map(cells, table.rows)])

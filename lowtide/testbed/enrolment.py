@@ -7,20 +7,21 @@ from typing import Any
 
 import tomli_w
 
-from broker.access import new_token
-from device_agent import attachments
-from device_agent.gauges import check_meter
-from device_agent.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, read_join_file
+from device_agent.config import attachments
+from device_agent.config.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, read_join_file
+from device_agent.meters.support.factory import check_meter
 from lowtide.testbed.folder import Testbed
-from lowtide_core.carbon.power import read_series
-from lowtide_core.carbon.source import Source
+from lowtide_broker.access import new_token
 from lowtide_core.errors import Refused, require, suggestion
-from lowtide_core.files import write_atomically
-from lowtide_core.learning.split.demand_response import read_schedule
+from lowtide_core.file_ref import FileRef, map_files
+from lowtide_core.files import read_bytes, write_atomically
+from lowtide_core.grid.readers.demand_response import read_schedule
+from lowtide_core.grid.readers.power import read_series
+from lowtide_core.grid.spec import SignalSpec
 from lowtide_core.limits import MAX_DEVICES
-from lowtide_core.protocol.companions import SUFFIX, metered_device
-from profiles.grids import is_file_source, open_service, open_signal
-from profiles.library import built_in_profiles, load_profile
+from lowtide_core.protocol.topics import METER_SUFFIX, metered_device
+from lowtide_profiles.grids import open_service, open_signal
+from lowtide_profiles.library import load_profile
 
 _HEADING = "# A Lowtide join file. Whoever can read it can pose as this device. Start it with: lowtide agent FILE\n"
 
@@ -32,7 +33,7 @@ def enroll(testbed: Testbed, name: str, out: Path, options: Mapping[str, Any], *
     join = JoinFile(FORMAT, name, *broker, **options)
     _check_sources(join)
     join = _with_attachments(join)
-    content = _spell(join).encode()
+    content = _as_toml(join).encode()
     require(len(content) <= MAX_JOIN_FILE_BYTES, "The traces make the join file larger than 64 MiB. Give shorter ones.")
     with testbed.changing_accounts() as accounts:
         _check_name(name, testbed, again)
@@ -52,7 +53,7 @@ def revoke(testbed: Testbed, name: str) -> list[str]:
         enrolled = testbed.enrolled()
         if name not in enrolled:
             raise Refused(f"'{name}' is not enrolled. {suggestion(name, enrolled) if enrolled else 'Nothing is.'}")
-        names = [known for known in (name, name + SUFFIX) if known in enrolled]
+        names = [known for known in (name, name + METER_SUFFIX) if known in enrolled]
         accounts.remove(*names)
     return names
 
@@ -64,7 +65,8 @@ def _check_name(name: str, testbed: Testbed, again: bool) -> None:
         require(known == name, f"'{name}' differs from '{known}' only in case. Choose another name.")
         require(again, f"{name} is enrolled already. Add --replace to write a new join file and void the old one.")
     if (device := metered_device(name)) is not None:
-        require(device in testbed.devices(), f"A name ending in {SUFFIX} is a meter companion's. Enrol {device} first.")
+        if device not in testbed.devices():
+            raise Refused(f"A name ending in {METER_SUFFIX} is a meter companion's. Enrol {device} first.")
 
 
 def _is_for(path: Path, join: JoinFile) -> bool:
@@ -86,28 +88,22 @@ def _check_sources(join: JoinFile) -> None:
 
 def _with_attachments(join: JoinFile) -> JoinFile:
     """Traces and profiles on this machine are copied in. Data and code stay on the device, and never travel."""
-    traces = {
-        "grid": join.grid if is_file_source(join.grid) else None,
-        "profile": None if join.profile in built_in_profiles() else join.profile,
-        "production": join.production,
-        "demand_response": join.demand_response,
-    }
-    attached, changes = {}, dict[str, Any]()
-    for key, text in traces.items():
-        if text is None:
-            continue
-        source = Source.parse(text)
+    attached = {}
+
+    def attach(key: str, ref: FileRef, text: str) -> str:
+        if not ref.attached or ref.is_path(text) is False:
+            return text
+        source = SignalSpec.parse(text)
         files = source.files()
         for index, file in enumerate(files):
-            limit = attachments.MAX_ATTACHMENT_BYTES
-            require(file.stat().st_size <= limit, f"{file} is over the limit of {limit >> 20} MiB for an attachment.")
             name = file.name if len(files) == 1 else f"{index:04}-{file.name}"
-            attached[f"{key}/{name}"] = attachments.pack(file.read_bytes())
-        changes[key] = f"{key}/{files[0].name if len(files) == 1 else '*'}{text.removeprefix(source.name)}"
-    return replace(join, **changes, attached=attached)
+            attached[f"{key}/{name}"] = attachments.pack(read_bytes(file, attachments.MAX_ATTACHMENT_BYTES))
+        return f"{key}/{files[0].name if len(files) == 1 else '*'}{text.removeprefix(source.name)}"
+
+    return replace(JoinFile(**map_files(vars(join), JoinFile, attach)), attached=attached)
 
 
-def _spell(join: JoinFile) -> str:
+def _as_toml(join: JoinFile) -> str:
     """Defaults are written too, so that the owner sees what there is to edit."""
     table = {field.name: value for field in fields(join) if (value := getattr(join, field.name)) not in (None, {})}
     table["authority"] = table.pop("authority")

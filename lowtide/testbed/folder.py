@@ -1,9 +1,6 @@
-"""A testbed is a folder: settings that its owner may edit, and the secrets and locks of its server side."""
-
 import contextlib
 import ipaddress
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,17 +8,16 @@ from typing import Literal, Self
 
 import tomli_w
 
-from broker.access import STAFF, Tokens
-from broker.accounts import Accounts
-from device_agent.join_file import check_broker
+from device_agent.config.join_file import check_broker
+from lowtide_broker.access import SERVER_USERS, Tokens
+from lowtide_broker.accounts import Accounts
+from lowtide_core.data.readers.listing import counting_order
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import write_atomically
-from lowtide_core.limits import MAX_SETTINGS_BYTES
 from lowtide_core.locks import is_locked, locked
-from lowtide_core.protocol.companions import metered_device
-from lowtide_core.toml_records import as_record, read_table
-from lowtide_core.transport.connection import Endpoint
-from lowtide_core.transport.tls import trusting
+from lowtide_core.mqtt.connection import Endpoint, trusting
+from lowtide_core.protocol.topics import metered_device
+from lowtide_core.settings import parse_file, read_toml
 
 FORMAT = 1
 
@@ -35,6 +31,8 @@ Role = Literal["broker", "coordinator"]
 
 @dataclass(frozen=True)
 class Settings:
+    """The content of testbed.toml."""
+
     format: int
     host: str  # how the devices reach the broker
     port: int
@@ -59,6 +57,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Testbed:
+    """A testbed is a folder: settings that its owner may edit, and the secrets and locks of its server side."""
+
     __test__ = False  # whatever its name suggests to pytest
 
     path: Path
@@ -66,20 +66,20 @@ class Testbed:
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> Self:
-        from broker.certificates import issue
+        from lowtide_broker.certificates import issue
 
         require(not (path / _SETTINGS).exists(), f"{path} is a testbed already. To move its broker, edit {_SETTINGS}.")
         for name in (_AUTHORITY, _PRIVATE):
             require(not (path / name).exists(), f"{path} already holds a '{name}'. Choose another folder.")
-        testbed, certificates, staff = cls(path, settings), issue(), Tokens.issue(STAFF).tokens
+        testbed, certificates, tokens = cls(path, settings), issue(), Tokens.issue(SERVER_USERS).tokens
         written = {key: value for key, value in asdict(settings).items() if value is not None}
         try:
             testbed.private.mkdir(parents=True, mode=0o700)
             _write(testbed.private / ".gitignore", "*\n")
             _write(testbed.broker_pem, certificates.broker_pem)
-            for name, token in staff.items():
+            for name, token in tokens.items():
                 _write(testbed.private / f"{name}.token", token)
-            testbed.accounts.add(staff)
+            testbed.accounts.add(tokens)
             _write(path / _AUTHORITY, certificates.authority_pem, 0o666)
             _write(path / _SETTINGS, tomli_w.dumps(written), 0o666)
         except OSError as error:
@@ -90,7 +90,7 @@ class Testbed:
     def open(cls, path: Path) -> Self:
         file = path / _SETTINGS
         require(os.path.isfile(file), f"{path} is not a testbed. Make one: lowtide init {path} --host NAME")  # noqa: PTH113
-        testbed = cls(path, as_record(read_table(file, MAX_SETTINGS_BYTES), Settings, FORMAT, file))
+        testbed = cls(path, parse_file(read_toml(file), Settings, FORMAT, file))
         for needed in (path / _AUTHORITY, testbed.accounts.path, testbed.broker_pem):
             require(os.access(needed, os.R_OK), f"{needed} is missing or unreadable. Run as the testbed's owner.")
         return testbed
@@ -112,17 +112,17 @@ class Testbed:
         return Accounts(self.private / "accounts")
 
     def enrolled(self) -> list[str]:
-        """Devices and their companions, with pi-2 before pi-10. A device's place, and so its share, follows this."""
-        return sorted((name for name in self.accounts.digests() if name not in STAFF), key=_natural)
+        """Devices and their companions, with pi-2 before pi-10. A device's index follows this order."""
+        return sorted((name for name in self.accounts.digests() if name not in SERVER_USERS), key=counting_order)
 
     def devices(self) -> list[str]:
         return [name for name in self.enrolled() if metered_device(name) is None]
 
-    def endpoint(self, staff: str, host: str | None = None) -> Endpoint:
-        settings, token = self.settings, (self.private / f"{staff}.token").read_text()
+    def endpoint(self, server_user: str, host: str | None = None) -> Endpoint:
+        settings, token = self.settings, (self.private / f"{server_user}.token").read_text()
         host = host or settings.host
         check_broker(host, settings.port, settings.keepalive_s)
-        return Endpoint(host, settings.port, staff, token, trusting(self.authority_pem), settings.keepalive_s)
+        return Endpoint(host, settings.port, server_user, token, trusting(self.authority_pem), settings.keepalive_s)
 
     def sole(self, role: Role) -> contextlib.AbstractContextManager[None]:
         return locked(self.private / f"{role}.lock", f"Another {role} is running on {self.path}. Stop it first.")
@@ -149,7 +149,3 @@ class Testbed:
 
 def _write(path: Path, text: str, mode: int = 0o600) -> None:
     write_atomically(path, text.encode(), durable=True, mode=mode)
-
-
-def _natural(name: str) -> tuple[list[str], str]:
-    return [part.zfill(64) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name

@@ -4,22 +4,24 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from broker.access import STATUS
-from coordinator.record import Record
-from coordinator.roster import Member
 from lowtide.testbed.folder import Testbed
-from lowtide_core.engine.events import Connect, Publish
+from lowtide_broker.access import STATUS
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.record import Record
 from lowtide_core.errors import Refused
+from lowtide_core.mqtt.connection import Connection, Endpoint
 from lowtide_core.protocol import topics, wire
-from lowtide_core.protocol.companions import metered_device
-from lowtide_core.protocol.messages import RollCall
-from lowtide_core.transport.connection import Connection, Endpoint
+from lowtide_core.protocol.messages import Discover
+from lowtide_core.protocol.topics import metered_device
+from lowtide_core.runtime.events import Connect, Publish
 
 _CONNECT_S = 10.0
 
 
 @dataclass(frozen=True)
 class DeviceStatus:
+    """One device's line of `lowtide status`."""
+
     name: str
     state: str
     trainings: int | None = None  # in the run under way
@@ -28,6 +30,8 @@ class DeviceStatus:
 
 @dataclass(frozen=True)
 class RunStatus:
+    """How far the testbed's latest run has come."""
+
     folder: str
     state: str  # running, stopped or finished
     round: int  # how many are committed
@@ -36,41 +40,43 @@ class RunStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """The output of `lowtide status`."""
+
     broker: str
     broker_problem: str  # empty if it let us in
     run: RunStatus | None
     devices: list[DeviceStatus]
 
 
-def survey(testbed: Testbed, host: str | None = None, wait_s: float = 2.0) -> Status:
+def read_status(testbed: Testbed, host: str | None = None, wait_s: float = 2.0) -> Status:
     """`wait_s` is how long devices have to answer."""
     endpoint, devices = testbed.endpoint(STATUS, host), testbed.devices()
-    run, members = _latest_run(testbed)
+    run, records = _latest_run(testbed)
     running = run is not None and run.state == "running"
-    # A roll call in mid-run would add to the devices' bills.
-    heard = asyncio.run(_call_roll(endpoint, set() if running else set(devices), wait_s))
+    # To ask in mid-run would add to the devices' traffic.
+    heard = asyncio.run(_discover(endpoint, set() if running else set(devices), wait_s))
 
     def describe(name: str) -> DeviceStatus:
-        if (device := metered_device(name)) is not None:
-            return DeviceStatus(name, "companion", note=f"measures {device}")
+        if (measured := metered_device(name)) is not None:
+            return DeviceStatus(name, "companion", note=f"measures {measured}")
         if heard.problem:
             return DeviceStatus(name, "unknown")
         if run is None or not running:
             return DeviceStatus(name, "online" if name in heard.names else "offline")
-        if (member := members.get(name)) is None:
+        if (device := records.get(name)) is None:
             return DeviceStatus(name, "not in the run")
-        return DeviceStatus(name, member.state(run.round), member.trainings, member.problem)
+        return DeviceStatus(name, device.status(run.round), device.trainings, device.problem)
 
     return Status(f"{endpoint.host}:{endpoint.port}", heard.problem, run, [describe(n) for n in testbed.enrolled()])
 
 
-def _latest_run(testbed: Testbed) -> tuple[RunStatus | None, dict[str, Member]]:
+def _latest_run(testbed: Testbed) -> tuple[RunStatus | None, dict[str, DeviceRecord]]:
     if (folder := testbed.latest_run()) is not None:
         with contextlib.suppress(Refused), Record.open(folder) as record:  # it may have been deleted since
             progress, rounds = record.progress(), record.description().experiment["rounds"]
             state = "finished" if progress.finished else "running" if testbed.is_running("coordinator") else "stopped"
-            members = {member.name: member for member in record.members()}
-            return RunStatus(str(folder), state, progress.round, rounds), members
+            devices = {device.name: device for device in record.devices()}
+            return RunStatus(str(folder), state, progress.round, rounds), devices
     return None, {}
 
 
@@ -101,13 +107,13 @@ class _Heard:
             self.complete.set()
 
 
-async def _call_roll(endpoint: Endpoint, awaited: set[str], wait_s: float) -> _Heard:
+async def _discover(endpoint: Endpoint, awaited: set[str], wait_s: float) -> _Heard:
     heard = _Heard(awaited)
     connection = Connection(endpoint, Connect((topics.up("+") if awaited else topics.down(STATUS),)), heard)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(heard.dialled.wait(), _CONNECT_S)
         if awaited and not heard.problem:
-            connection.publish(Publish(topics.ROLL_CALL, wire.encode(RollCall(""))))
+            connection.publish(Publish(topics.DISCOVER, wire.encode(Discover(""))))
             await asyncio.wait_for(heard.complete.wait(), wait_s)
     connection.close()
     await asyncio.wait([connection.finished])

@@ -5,26 +5,30 @@ Both sides use this, so that devices with a published table reach the coordinato
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from lowtide_core import seeds
-from lowtide_core.carbon.clock import parse_duration
 from lowtide_core.errors import require
-from lowtide_core.learning.weights import Weights
-from lowtide_core.protocol.messages import SKETCH_VALUES, Assignment
+from lowtide_core.grid.clock import parse_duration
+from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.protocol import records
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.protocol.messages import TRAIN, Task
 
-ROUTINE = "mix"
+SKETCH_VALUES = 64
+
+Topology: TypeAlias = Literal["random", "ring", "full", "star", "graph"]
 
 
 @dataclass(frozen=True)
 class Consensus:
     """The experiment's `[consensus]` table."""
 
-    topology: Literal["random", "ring", "full", "star", "graph"] = "random"
+    topology: Topology = "random"
     neighbours: int = 1  # for "random"
-    edges: tuple[tuple[int | str, int | str], ...] = ()  # for "graph": devices by place or by name
+    edges: tuple[tuple[int | str, int | str], ...] = ()  # for "graph": devices by index or by name
     patience: str = "5m"  # for a neighbour; never more than a third of the deadline
     observe_every: int = 1  # rounds between the devices' evaluations of their models
 
@@ -36,70 +40,82 @@ class Consensus:
 
 
 @dataclass(frozen=True)
-class Options:
-    """What devices are told. Its edges are given by name or place, as text."""
+class ConsensusConfig:
+    """The mode's settings as devices get them. Its edges are device names or indices, as text."""
 
-    topology: Literal["random", "ring", "full", "star", "graph"]
+    topology: Topology
     neighbours: int
     edges: tuple[tuple[str, str], ...]
     patience_s: float
     observe_every: int
+    runs_offline: bool = False  # whether devices follow the published schedule while the coordinator is down
 
     def observes(self, round: int, rounds: int) -> bool:
         """Whether devices evaluate their models in this round."""
         return round % self.observe_every == 0 or round == rounds - 1
 
 
-def assignments(
-    options: Options, seed: int, round: int, active: Sequence[int], previous: Sequence[int], names: Sequence[str]
-) -> dict[int, Assignment]:
-    """Work for the active devices, and for those of the round before that somebody must hear from."""
-    senders = _senders(options, seeds.stream(seed, "neighbours", round), active, previous, names)
-    audiences: dict[int, list[str]] = {slot: [] for slot in active}
-    for receiver, heard in senders.items():
-        for sender in heard:
-            audiences.setdefault(sender, []).append(names[receiver])
-    return {
-        slot: Assignment(
-            round,
-            ROUTINE,
-            scheduled=slot in senders,
-            peers=tuple(names[sender] for sender in senders.get(slot, ())),
-            audience=tuple(audience),
-        )
-        for slot, audience in sorted(audiences.items())
-    }
+@dataclass(frozen=True)
+class Neighbours:
+    """The settings of one device's task: whose models it receives, and who receives its own."""
+
+    senders: tuple[str, ...] = ()
+    receivers: tuple[str, ...] = ()
+
+
+def tasks(
+    config: ConsensusConfig, seed: int, round: int, active: Sequence[int], previous: Sequence[int], names: Sequence[str]
+) -> dict[int, Task]:
+    """For the active devices, and for those of the round before whose models are needed."""
+    senders = _senders(config, seeds.stream(seed, "neighbours", round), active, previous, names)
+    receivers: dict[int, list[str]] = {index: [] for index in active}
+    for receiver, indices in senders.items():
+        for sender in indices:
+            receivers.setdefault(sender, []).append(names[receiver])
+
+    def task(index: int) -> Task:
+        neighbours = Neighbours(tuple(names[sender] for sender in senders.get(index, ())), tuple(receivers[index]))
+        return Task(round, TRAIN, scheduled=index in senders, settings=records.pack(neighbours))
+
+    return {index: task(index) for index in sorted(receivers)}
 
 
 def _senders(
-    options: Options, rng: np.random.Generator, active: Sequence[int], previous: Sequence[int], names: Sequence[str]
+    config: ConsensusConfig,
+    rng: np.random.Generator,
+    active: Sequence[int],
+    previous: Sequence[int],
+    names: Sequence[str],
 ) -> dict[int, list[int]]:
     """Only devices that are active now or were in the round before are awake to send."""
     awake = sorted({*active, *previous})
     if not previous:  # all models are still the same
-        return {slot: [] for slot in active}
-    if options.topology == "random":
-        others = {slot: [other for other in previous if other != slot] for slot in active}
-        return {slot: sorted(rng.permutation(o)[: options.neighbours].tolist()) for slot, o in others.items()}
-    if options.topology == "star":
+        return {index: [] for index in active}
+    if config.topology == "random":
+        others = {index: [other for other in previous if other != index] for index in active}
+        return {index: sorted(rng.permutation(o)[: config.neighbours].tolist()) for index, o in others.items()}
+    if config.topology == "star":
         publisher = int(rng.choice(sorted(set(active).intersection(previous)) or list(previous)))
-        return {slot: [] if slot == publisher else [publisher] for slot in active}
-    if options.topology == "full":
-        return {slot: [other for other in awake if other != slot] for slot in active}
-    if options.topology == "ring":
-        beside = {slot: {awake[i - 1], awake[(i + 1) % len(awake)]} for i, slot in enumerate(awake)}
+        return {index: [] if index == publisher else [publisher] for index in active}
+    if config.topology == "full":
+        return {index: [other for other in awake if other != index] for index in active}
+    if config.topology == "ring":
+        beside = {index: {awake[i - 1], awake[(i + 1) % len(awake)]} for i, index in enumerate(awake)}
     else:
-        places = {str(slot): slot for slot in awake} | {names[slot]: slot for slot in awake}
-        beside = {slot: set() for slot in awake}
-        for one, other in options.edges:
-            if one in places and other in places:
-                beside[places[one]].add(places[other])
-                beside[places[other]].add(places[one])
-    return {slot: sorted(beside[slot] - {slot}) for slot in active}
+        indices = {str(index): index for index in awake} | {names[index]: index for index in awake}
+        beside = {index: set() for index in awake}
+        for one, other in config.edges:
+            if one in indices and other in indices:
+                beside[indices[one]].add(indices[other])
+                beside[indices[other]].add(indices[one])
+    return {index: sorted(beside[index] - {index}) for index in active}
 
 
-def sketch(weights: Weights, seed: int) -> bytes:
+def sketch(model: Tensors, spec: ModelSpec, seed: int) -> bytes:
     """A count sketch of the parameters. Distances between sketches estimate those between the models."""
-    signs = seeds.stream(seed, "sketch").integers(0, 2, len(weights.parameters), np.int8) * 2 - 1
-    signed = np.pad(weights.parameters * signs, (0, -len(signs) % SKETCH_VALUES))
+    if not model:
+        return b""
+    values = np.concatenate([model[tensor.name].ravel() for tensor in spec.parameters])
+    signs = seeds.stream(seed, "sketch").integers(0, 2, len(values), np.int8) * 2 - 1
+    signed = np.pad(values * signs, (0, -len(signs) % SKETCH_VALUES))
     return bytes(signed.reshape(-1, SKETCH_VALUES).sum(axis=0, dtype=np.float64).astype("<f4").tobytes())

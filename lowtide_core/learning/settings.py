@@ -1,22 +1,30 @@
-"""What is learnt, and how: the experiment's `[model]` and `[training]` tables, and their bundle."""
+"""What is learnt, and how: the experiment's `[model]`, `[training]` and `[reinforcement]` tables."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from lowtide_core.errors import require
-from lowtide_core.learning.datasets import CUSTOM
-from lowtide_core.learning.datasets._settings import Data
-from lowtide_core.learning.models import MODELS
-from lowtide_core.learning.tasks.settings import Reinforcement
+from lowtide_core.data.datasets import CUSTOM
+from lowtide_core.data.settings import Data
+from lowtide_core.errors import Refused, require
+from lowtide_core.file_ref import CodeOrName
+from lowtide_core.learning.backends.torch.models import MODELS
+
+# Gymnasium imports whatever precedes a colon in an id, and a dot could make a file's name.
+_PLAIN_ID = re.compile(r"([A-Za-z0-9_-]+/)?[A-Za-z0-9_-]+")
 
 
 @dataclass(frozen=True)
 class Model:
-    name: str = "mlp"
+    """The experiment's `[model]` table."""
+
+    name: CodeOrName = "mlp"
 
 
 @dataclass(frozen=True)
 class Training:
+    """The experiment's `[training]` table."""
+
     epochs: int = 5
     batch_size: int = 10
     learning_rate: float = 0.1
@@ -37,6 +45,42 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Reinforcement:
+    """The experiment's `[reinforcement]` table. Without an environment, the workload is classification."""
+
+    environment: CodeOrName | None = None  # a Gymnasium id, "robot-grid" or FILE.py:NAME
+    steps: int = 500  # that a device takes in a round
+    buffer: int = 10_000  # the latest steps, from which batches are drawn
+    discount: float = 0.99
+    target_updates: int = 50  # between refreshes of the target network
+    exploration: float = 0.1  # the chance of a random action, in the end
+    exploration_rounds: int = 20  # over which that chance falls from 1
+    episode_steps: int = 1000  # after which an episode is cut short, if the environment has not ended it
+    episodes: int = 10  # in an evaluation
+    solved_at: float | None = None  # the return that solves an episode; default: the environment's own threshold
+
+    def __post_init__(self) -> None:
+        for key in ("steps", "target_updates", "exploration_rounds", "episode_steps", "episodes"):
+            require(getattr(self, key) >= 1, f"{key} must be at least 1.")
+        require(self.buffer >= self.steps, f"buffer must hold a round's {self.steps} steps. Raise it, or lower steps.")
+        require(0 <= self.discount <= 1, "discount must be from 0 to 1.")
+        require(0 <= self.exploration <= 1, "exploration is a chance, from 0 to 1.")
+
+    def exploration_in(self, round: int) -> float:
+        return max(self.exploration, 1 - (1 - self.exploration) * round / self.exploration_rounds)
+
+    def public(self) -> "Reinforcement":
+        plain = self.environment is None or _PLAIN_ID.fullmatch(self.environment)
+        return self if plain else replace(self, environment=CUSTOM)
+
+    def with_own(self, environment: str | None) -> "Reinforcement":
+        """A device's own environment, such as its robot, also stands in for one that the run names."""
+        if not environment and self.environment == CUSTOM:
+            raise Refused("The run has an environment of its own. Start the agent with --environment FILE.py:NAME.")
+        return replace(self, environment=environment) if environment and self.environment else self
+
+
+@dataclass(frozen=True)
 class OwnFiles:
     """Paths that a device's owner gave it. A path from the network is never opened."""
 
@@ -48,7 +92,9 @@ class OwnFiles:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TaskConfig:
+    """The settings that say what the devices train, and on what."""
+
     seed: int
     devices: int
     data: Data = field(default_factory=Data)
@@ -56,21 +102,25 @@ class Lesson:
     training: Training = field(default_factory=Training)
     reinforcement: Reinforcement = field(default_factory=Reinforcement)
     data_digest: str = ""  # of the coordinator's data set, by which a device knows that its copy is the same
-    on_device: bool = False  # whether its paths are one real device's own
+    own_files: bool = False  # whether its paths name one device's files, and not the whole fleet's
 
-    def public(self) -> "Lesson":
-        """The lesson as it travels: with no path, and no name that could load code."""
+    @property
+    def workload(self) -> str:
+        return "q-learning" if self.reinforcement.environment else "classification"
+
+    def public(self) -> "TaskConfig":
+        """As it is sent to devices: with no path, and no name that could load code."""
         model = self.model if self.model.name in MODELS.built_in() else Model(CUSTOM)
         data, reinforcement = self.data.public(), self.reinforcement.public()
-        return replace(self, model=model, data=data, reinforcement=reinforcement, on_device=False)
+        return replace(self, model=model, data=data, reinforcement=reinforcement, own_files=False)
 
-    def with_own_files(self, own: OwnFiles) -> "Lesson":
-        lesson = self.public()
-        model, data = lesson.model, lesson.data
+    def with_own_files(self, own: OwnFiles) -> "TaskConfig":
+        config = self.public()
+        model, data = config.model, config.data
         if model.name == CUSTOM:
             require(own.model, "The run trains a model of its own. Start the agent with --model FILE.py:NAME.")
             model = Model(str(own.model))
         if own.data is not None:
             data = replace(data, dir=own.data) if data.is_built_in else data.read_from(own.data)
-        reinforcement = lesson.reinforcement.with_own(own.environment)
-        return replace(lesson, model=model, data=data, reinforcement=reinforcement, on_device=True)
+        reinforcement = config.reinforcement.with_own(own.environment)
+        return replace(config, model=model, data=data, reinforcement=reinforcement, own_files=True)

@@ -1,1 +1,1 @@
-"""Topics, messages and their encoding. docs/protocol.md describes the conversation."""
+"""Topics, messages and their encoding. docs/reference/protocol.md describes the conversation."""

@@ -9,28 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_core.protocol import records
-from lowtide_core.protocol.records import Malformed
+from lowtide_core.protocol.records import Blob, Malformed
 
-Arrays: TypeAlias = dict[str, NDArray[Any]]
+Tensors: TypeAlias = dict[str, NDArray[Any]]
+DType: TypeAlias = Literal["|b1", "|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8", "<f2", "<f4", "<f8"]
 
 
 @dataclass(frozen=True)
 class _Array:
-    dtype: Literal["|b1", "|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<i8", "<f2", "<f4", "<f8"]
+    dtype: DType
     shape: tuple[int, ...]
     data: bytes
 
 
 def pack_arrays(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     little = {name: array.astype(array.dtype.newbyteorder("<"), copy=False) for name, array in arrays.items()}
-    return records.pack(
-        {name: {"dtype": a.dtype.str, "shape": a.shape, "data": a.tobytes()} for name, a in little.items()}
-    )
+    return records.pack({n: {"dtype": a.dtype.str, "shape": a.shape, "data": a.tobytes()} for n, a in little.items()})
 
 
-def unpack_arrays(packed: bytes) -> Arrays:
+def unpack_arrays(packed: Blob) -> Tensors:
     """Read-only arrays. Raises Malformed."""
-    arrays: Arrays = {}
+    arrays: Tensors = {}
     for name, array in records.unpack(packed, dict[str, _Array]).items():
         try:
             if math.prod(array.shape) * np.dtype(array.dtype).itemsize != len(array.data):

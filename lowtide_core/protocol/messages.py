@@ -1,24 +1,33 @@
 """Every message on the wire.
 
-A check-in holds a device's whole relevant state, and orders hold all that is wanted of it. So either
+A check-in holds a device's whole relevant state, and instructions hold all that is wanted of it. So either
 may be lost or repeated, and after any restart one exchange brings both sides up to date.
 """
 
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lowtide_core.carbon.ledger import Entry
-from lowtide_core.carbon.link import Link
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.accounting.link import Link
+from lowtide_core.compression.codecs import Compression
 from lowtide_core.errors import require
-from lowtide_core.limits import MAX_BILLS, MAX_ESTIMATES, MAX_PARCEL_BYTES
-from lowtide_core.protocol.job import Job
+from lowtide_core.grid.clock import GridClock
+from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.limits import MAX_ENTRIES, MAX_ESTIMATES, MAX_PAYLOAD_BYTES
 
-SKETCH_VALUES = 64
+# The kinds of task.
+TRAIN = "train"
+PROBE = "probe"  # evaluate the global model on the device's own data
+SEND_DATA = "send-data"
+SEND_MODEL = "send-model"
+
+PARTITION = "partition"  # the subject of the call by which a device asks for its data
 
 
 @dataclass(frozen=True, slots=True)
-class Manifest:
-    """Names a parcel that its sender is ready to hand out in chunks."""
+class PayloadRef:
+    """Names a payload that its sender is ready to send in chunks."""
 
     digest: bytes
     size: int
@@ -26,57 +35,81 @@ class Manifest:
 
     def __post_init__(self) -> None:
         require(len(self.digest) == 32, "a digest has 32 bytes")
-        require(0 <= self.size <= MAX_PARCEL_BYTES, "the parcel is over the size limit")
+        require(0 <= self.size <= MAX_PAYLOAD_BYTES, "the payload is over the size limit")
 
 
 @dataclass(frozen=True, slots=True)
-class Want:
-    """Asks for chunks. With none listed, it asks for a marker behind all that was asked before."""
+class ChunkRequest:
+    """Asks for chunks of a payload. With none listed, it asks for a marker behind all that was asked before."""
 
     digest: bytes
-    serial: int
+    sequence: int
     chunks: tuple[int, ...] = ()
     shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Its bytes are the packet's body. An index of -1 is the marker."""
+    """A piece of a payload, whose bytes are the packet's body. An index of -1 is the marker."""
 
     digest: bytes
     index: int
-    serial: int = 0
+    sequence: int = 0  # of the request that it answers
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A call from one party to another. A body of more than one chunk goes as a parcel."""
+    """A remote call. A body of more than one chunk goes as a payload."""
 
     call: int
     subject: str
     round: int
     step: int = 0
-    parcel: Manifest | None = None
-    reminder: bool = False  # it was sent before, so its body is left out
+    payload: PayloadRef | None = None
+    retry: bool = False  # it was sent before, so its body is left out
 
 
 @dataclass(frozen=True, slots=True)
 class Response:
+    """The answer to a Request."""
+
     call: int
-    parcel: Manifest | None = None
+    payload: PayloadRef | None = None
     declined: str = ""
-    unheard: bool = False  # answers a reminder of a request that never came
+    resend: bool = False  # only a retry of the request arrived, so its body is needed again
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """What a device is told once, when it joins a run."""
+
+    rounds: int
+    clock: GridClock
+    mode: str
+    task_config: TaskConfig
+    model_spec: ModelSpec
+    compression: Compression
+    pue: float
+    sleeps: bool  # whether a device that is not needed disconnects
+    horizon: int  # the longest lease, in rounds
+    lookahead: int  # how many rounds past the present one the strategy reads
+    heartbeat_s: float
+    cleanest_hour: bool = False
+    needs: tuple[str, ...] = ()  # what a device's owner must allow: "details", "data", "activations"
+    marginal: bool | None = None  # the kind of intensity that the run counts; None if it has only constants
+    counts_sleep: bool = True  # whether the ledger has rows for the rounds in which a device does no work
+    mode_settings: bytes = b""  # a packed record that only the mode reads
 
 
 @dataclass(frozen=True, slots=True)
 class Estimates:
     """Grams that one training would emit in each round from `first` on, as little-endian doubles.
 
-    Infinity means unavailable, and NaN not forecast yet. Rounds before `firm` may be planned on these.
+    Infinity means unavailable, and NaN not forecast yet. Rounds before `valid_until` may be planned on these.
     """
 
     first: int
-    firm: int
+    valid_until: int
     grams: bytes
 
     def __post_init__(self) -> None:
@@ -86,7 +119,7 @@ class Estimates:
 
 @dataclass(frozen=True, slots=True)
 class Details:
-    """Sent only by a device whose owner has turned on `share_details`."""
+    """A device's energy, grid and hours. It sends them only if its owner has turned on `share_details`."""
 
     profile: str
     joules: float  # of one training
@@ -103,88 +136,93 @@ class Details:
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class Task:
+    """One piece of work for one device. Its round and its kind identify it."""
+
     round: int
-    routine: str
-    model: Manifest | None = None
+    kind: str
+    model: PayloadRef | None = None
     scheduled: bool = True  # whether it counts toward fairness, and its result is wanted
-    peers: tuple[str, ...] = ()  # whose models it hears
-    audience: tuple[str, ...] = ()  # who hears its own
+    settings: bytes = b""  # a packed record that only the mode reads
 
     @property
     def key(self) -> tuple[int, str]:
-        return self.round, self.routine
+        return self.round, self.kind
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
-    """The end of an assignment: its result, or why there is none."""
+class TaskResult:
+    """What came of a task, or in `problem` why nothing did."""
 
     round: int
-    routine: str
+    kind: str
     samples: int = 0
     loss: float | None = None
-    utility: float | None = None  # Oort's statistical utility
+    utility: float | None = None  # Oort's: samples times the root mean square of their losses
     accuracy: float | None = None
-    parcel: Manifest | None = None
-    figures: tuple[tuple[str, float], ...] = ()  # whatever else the mode records
-    sketch: bytes = b""  # of its model, in modes where that does not reach the coordinator
+    payload: PayloadRef | None = None
+    metrics: tuple[tuple[str, float], ...] = ()  # any others
+    extra: bytes = b""  # which only the mode reads
     problem: str = ""
 
     def __post_init__(self) -> None:
         require(0 <= self.samples <= 10**9, "the sample count is out of range")
-        require(self.accuracy is None or 0 <= self.accuracy <= 1, "an accuracy is a share")
-        require(len(self.figures) <= 32 and len(self.sketch) <= 4 * SKETCH_VALUES, "too many figures")
+        require(self.accuracy is None or 0 <= self.accuracy <= 1, "an accuracy is from 0 to 1")
+        require(len(self.metrics) <= 32 and len(self.extra) <= 1024, "too many metrics")
 
     @property
     def key(self) -> tuple[int, str]:
-        return self.round, self.routine
+        return self.round, self.kind
 
 
 @dataclass(frozen=True, slots=True)
 class CheckIn:
-    run: str = ""  # empty until the device has a job
-    life: int = 0  # differs after each start of the agent
-    serial: int = 0
+    """A device's state, as it reports it to the coordinator."""
+
+    run: str = ""  # empty until the device has a RunConfig
+    incarnation: int = 0  # differs after each start of the agent
+    sequence: int = 0
     round: int = 0  # the latest that the device has heard of
-    began: int = -1  # the latest round in which it began a scheduled training
+    began_in: int = -1  # the latest round in which it began a scheduled training
     samples: int = 0
     estimates: Estimates | None = None
     details: Details | None = None
-    account: int = 0  # bills are numbered from 0 within an account
-    first_bill: int = 0
-    bills: tuple[Entry, ...] = ()
-    report: Report | None = None
+    ledger_id: int = 0  # entries are numbered from 0 under each id
+    first_entry: int = 0
+    entries: tuple[Entry, ...] = ()  # ledger rows that the coordinator has not confirmed
+    result: TaskResult | None = None
     problem: str = ""  # why it cannot take part in this run
-    closed: bool = False  # these are its last bills
-    trainings: int = 0  # with the last bills: all that it began, also while it played the table alone
+    closed: bool = False  # these are its last entries
+    trainings: int = 0  # with the last entries: all that it began, also while the coordinator was down
     quiet: bool = False  # no answer is needed
 
     def __post_init__(self) -> None:
-        require(len(self.bills) <= MAX_BILLS, "too many bills")
-        require(0 <= self.first_bill <= 10**15 and 0 <= self.samples <= 10**9, "a count is out of range")
+        require(len(self.entries) <= MAX_ENTRIES, "too many ledger entries")
+        require(0 <= self.first_entry <= 10**15 and 0 <= self.samples <= 10**9, "a count is out of range")
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """You are not needed before round `until`; check back in `seconds`."""
+    """Permission to sleep: the device is not needed before round `until`, and checks in again after `seconds`."""
 
     until: int
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class Instructions:
+    """All that the coordinator wants of one device."""
+
     run: str
-    life: int  # counts the coordinator's starts
-    serial: int
+    incarnation: int  # counts the coordinator's starts
+    sequence: int
     round: int
-    answers: int = 0  # the serial of the latest check-in received
-    billed: int = 0  # how many of the device's bills are safely recorded
-    firm: int = 0  # of the estimates that the coordinator holds
-    job: Job | None = None
-    slot: int = 0  # the device's place in the fleet; sent with the job
-    assignment: Assignment | None = None
+    answers: int = 0  # the sequence number of the latest check-in received
+    recorded: int = 0  # how many of the device's ledger entries are safely stored
+    valid_until: int = 0  # of the estimates that the coordinator holds
+    config: RunConfig | None = None
+    device_index: int = 0  # sent with the config
+    task: Task | None = None
     lease: Lease | None = None
     elapsed_s: float = 0.0  # since round 0 began, on the wall clock only
     again: bool = False  # check in once more, now that you know the round
@@ -192,22 +230,22 @@ class Orders:
 
 
 @dataclass(frozen=True, slots=True)
-class Gone:
-    """A device's will. It is a hint only, since a broker may publish it late."""
+class LastWill:
+    """A device's MQTT will: its connection broke. It is a hint only, since a broker may publish it late."""
 
-    life: int
+    incarnation: int
 
 
 @dataclass(frozen=True, slots=True)
-class RollCall:
-    """The coordinator has connected; every device that is awake checks in."""
+class Discover:
+    """Asks every device that is awake to check in."""
 
     run: str
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """Retained: who is scheduled in the round that is open."""
+    """Who is selected in the open round. The broker retains it."""
 
     run: str
     round: int
@@ -216,13 +254,15 @@ class Schedule:
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
-    """Retained: a schedule that is fixed from the start. Round t takes row t modulo the number of rows."""
+class ScheduleTable:
+    """A schedule that is fixed from the start. Round t takes row t modulo their number. The broker retains it."""
 
     run: str
     rounds: int
     devices: tuple[str, ...]
-    rows: tuple[tuple[int, ...], ...]  # places in `devices`
+    rows: tuple[tuple[int, ...], ...]  # indices into `devices`
 
 
-Message: TypeAlias = Want | Chunk | Request | Response | CheckIn | Orders | Gone | RollCall | Schedule | Table
+Message: TypeAlias = (
+    ChunkRequest | Chunk | Request | Response | CheckIn | Instructions | LastWill | Discover | Schedule | ScheduleTable
+)

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import cattrs
 import msgpack
@@ -18,6 +19,26 @@ class Malformed(ValueError):
     """Bytes that are not the record or message that they should be."""
 
 
+class UnknownField(Malformed):
+    """A record with a field that this release does not have."""
+
+
+@dataclass(frozen=True, slots=True)
+class SizeOnlyPayload:
+    """Stands in for bytes in a dry run. It has only a length, which is counted like that of real bytes."""
+
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice) -> "SizeOnlyPayload":
+        return SizeOnlyPayload(len(range(self.length)[part]))
+
+
+Blob: TypeAlias = bytes | SizeOnlyPayload
+
+
 def _exactly(kind: type, sound: Callable[[Any], bool] = lambda _: True) -> Callable[[Any, Any], Any]:
     # cattrs would otherwise coerce: None to "None", "5" to 5, 10**9 to a gigabyte of zeros.
     def check(value: Any, _: Any) -> Any:
@@ -30,12 +51,17 @@ def _exactly(kind: type, sound: Callable[[Any], bool] = lambda _: True) -> Calla
     return check
 
 
-_converter = cattrs.Converter(omit_if_default=True, forbid_extra_keys=True, detailed_validation=False)
-_converter.register_structure_hook(bool, _exactly(bool))
-_converter.register_structure_hook(bytes, _exactly(bytes))
-_converter.register_structure_hook(int, _exactly(int, lambda value: abs(value) < 1 << 63))
-_converter.register_structure_hook(float, _exactly(float, lambda value: abs(value) < _HUGE))
-_converter.register_structure_hook(str, _exactly(str, lambda value: len(value) <= MAX_TEXT))
+def strict_converter(*, detailed_validation: bool) -> cattrs.Converter:
+    converter = cattrs.Converter(omit_if_default=True, forbid_extra_keys=True, detailed_validation=detailed_validation)
+    converter.register_structure_hook(bool, _exactly(bool))
+    converter.register_structure_hook(bytes, _exactly(bytes))
+    converter.register_structure_hook(int, _exactly(int, lambda value: abs(value) < 1 << 63))
+    converter.register_structure_hook(float, _exactly(float, lambda value: abs(value) < _HUGE))
+    converter.register_structure_hook(str, _exactly(str, lambda value: len(value) <= MAX_TEXT))
+    return converter
+
+
+_converter = strict_converter(detailed_validation=False)
 
 
 def finite(value: float | None) -> float | None:
@@ -53,7 +79,8 @@ def structure(plain: object, kind: type[T]) -> T:
     try:
         return _converter.structure(plain, kind)
     except Exception as error:  # generated code, fed hostile values, fails in every way there is
-        raise Malformed(f"not a valid {getattr(kind, '__name__', kind)}: {str(error)[:200]}") from error
+        fault = UnknownField if isinstance(error, cattrs.ForbiddenExtraKeysError) else Malformed
+        raise fault(f"not a valid {getattr(kind, '__name__', kind)}: {str(error)[:200]}") from error
 
 
 def pack(record: object) -> bytes:
@@ -61,12 +88,12 @@ def pack(record: object) -> bytes:
     return packed
 
 
-def parse(packed: bytes) -> Any:
+def parse(packed: Blob) -> Any:
     try:
         return msgpack.unpackb(packed)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise Malformed(f"not msgpack ({type(error).__name__})") from error
 
 
-def unpack(packed: bytes, kind: type[T]) -> T:
+def unpack(packed: Blob, kind: type[T]) -> T:
     return structure(parse(packed), kind)

@@ -8,9 +8,11 @@ COORDINATOR = "coordinator"
 
 ROOT = "lowtide"
 ALL = f"{ROOT}/all"
-ROLL_CALL = f"{ALL}/roll-call"
+DISCOVER = f"{ALL}/roll-call"  # the same in every version of the protocol, so that a mismatch is noticed
 SCHEDULE = f"{ALL}/schedule"
 TABLE = f"{ALL}/table"
+
+METER_SUFFIX = ".meter"  # a meter companion is named after the device that it measures from another machine
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
@@ -28,6 +30,11 @@ def check_device_name(name: str) -> None:
     )
 
 
+def metered_device(name: str) -> str | None:
+    """The device that a meter companion measures. None for any other name."""
+    return name.removesuffix(METER_SUFFIX) if name.endswith(METER_SUFFIX) else None
+
+
 def up(device: str) -> str:
     return f"{ROOT}/up/{device}"
 
@@ -40,8 +47,8 @@ def peer(sender: str, receiver: str) -> str:
     return f"{ROOT}/peer/{sender}/{receiver}"
 
 
-def shared_parcel(digest: bytes) -> str:
-    return f"{ALL}/parcel/{digest[:8].hex()}"
+def shared_payload(digest: bytes) -> str:
+    return f"{ALL}/payload/{digest[:8].hex()}"
 
 
 def between(sender: str, receiver: str) -> str:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from broker.access import STATUS
-from broker.certificates import issue
-from device_agent.join_file import read_join_file
-from lowtide.testbed.brokering import ENGINES
+from device_agent.config.join_file import read_join_file
+from lowtide.testbed.broker import ENGINES
 from lowtide.testbed.enrolment import enroll, revoke
-from lowtide_core.transport.tls import trusting
+from lowtide_broker.access import STATUS
+from lowtide_broker.certificates import issue
+from lowtide_core.mqtt.connection import trusting
 from tests.support.lan import PATIENCE_S, Client, eventually, make_testbed, running_broker
 
 
@@ -82,14 +82,14 @@ def test_a_device_cannot_publish_as_another_or_as_the_coordinator(lan):
 def test_no_wildcard_reads_what_is_for_another(lan, filter):
     coordinator, ann, eve = lan.connect("coordinator"), lan.connect("ann"), lan.connect("eve")
 
-    def talk():
+    def protocol():
         ann.publish("lowtide/up/ann", retain=True)
         ann.publish("lowtide/peer/ann/bob", retain=True)
         coordinator.publish("lowtide/down/ann", retain=True)
 
-    talk()
+    protocol()
     eve.subscribe(filter)
-    talk()
+    protocol()
     assert eve.received_before(coordinator, "lowtide/down/eve") == []
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from broker import line
-from broker.access import Tokens
-from broker.embedded import embedded_broker
+from lowtide_broker import client_socket as line
+from lowtide_broker.access import Tokens
+from lowtide_broker.embedded import embedded_broker
 
 USERS = ["coordinator", "a", "b", *(f"d{n}" for n in range(150))]
 TOKENS = Tokens({user: f"token of {user}" for user in USERS})

@@ -4,7 +4,7 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
-from broker.certificates import issue
+from lowtide_broker.certificates import issue
 
 
 @pytest.mark.parametrize("year", [1970, 2016, 2099])

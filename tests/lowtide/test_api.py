@@ -1,29 +1,28 @@
-import ast
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import lowtide
-from coordinator.setup import prepare
-from lowtide.experiment_file import load_experiment, shipped_experiments
+from lowtide.config.experiment_file import load_experiment, shipped_experiments
+from lowtide_coordinator.config.resolved import prepare
+from lowtide_core.runtime.policy import DRY_RUN
 from tests.support import TINY, read_csv
 
 
-def test_importing_lowtide_loads_nothing_else_of_ours_and_no_library():
+def test_importing_lowtide_loads_nothing_but_the_lazy_loader():
     code = "import sys; before = set(sys.modules); import lowtide; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert [name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names] == ["lowtide"]
+    assert {name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names} == {
+        "lowtide",
+        "lazy_loader",
+    }
 
 
-def test_a_type_checker_sees_the_very_names_that_load_lazily():
-    (checked,) = [node for node in ast.parse(Path(lowtide.__file__).read_text()).body if isinstance(node, ast.If)]
-    declared = {alias.asname: node.module for node in checked.body for alias in node.names}
-    assert sorted(declared) == lowtide.__all__
-    assert all(getattr(lowtide, name) is getattr(sys.modules[module], name) for name, module in declared.items())
-    assert set(declared) <= set(dir(lowtide)) and not hasattr(lowtide, "replai")
+def test_every_public_name_loads():
+    assert {"replay", "Meter", "FleetView"} <= set(lowtide.__all__)
+    assert all(hasattr(lowtide, name) for name in lowtide.__all__) and not hasattr(lowtide, "replai")
 
 
 def test_a_result_agrees_with_the_runs_files(tmp_path):
@@ -82,8 +81,8 @@ def test_gao_et_als_settings_ship_and_those_that_leave_no_choice_warn(dataset):
     for split in ("iid", *labels):
         assert f"gao-{dataset}-{split}" in shipped_experiments()
         experiment = load_experiment(f"gao-{dataset}-{split}")
-        data, setup = experiment.data, prepare(experiment, "rehearsal")
+        data, resolved = experiment.data, prepare(experiment, DRY_RUN)
         assert (data.dataset, "iid" if data.partition == "iid" else data.labels_per_device) == (dataset, split)
         assert (experiment.rounds, experiment.training.learning_rate) == (rounds, rate)
-        assert setup.job.blueprint.samples == samples
-        assert any("selection can save little" in warning for warning in setup.warnings) == (rounds == 200)
+        assert resolved.config.model_spec.samples == samples
+        assert any("selection can save little" in warning for warning in resolved.warnings) == (rounds == 200)

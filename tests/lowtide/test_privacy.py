@@ -8,17 +8,18 @@ import msgpack
 import paho.mqtt.client as mqtt
 import pytest
 
-from broker.access import Rights, Tokens, rights_of
-from broker.embedded import embedded_broker
-from coordinator.setup import prepare
-from device_agent.home import Home
-from device_agent.live import drive_agent
-from lowtide.drivers.live import coordinate
-from lowtide.drivers.sitting import Observer, sit
-from lowtide.fleet import build_fleet
+from device_agent.runtime.service import drive_agent
+from device_agent.runtime.state_dir import StateDir
+from lowtide.runner.handle import Observer, open_run
+from lowtide.runner.live import coordinate
+from lowtide.simulation.fleet import build_fleet
+from lowtide_broker.access import Rights, Tokens, rights_of
+from lowtide_broker.embedded import embedded_broker
+from lowtide_coordinator.config.resolved import prepare
 from lowtide_core.errors import Failed
-from lowtide_core.transport.connection import Endpoint
-from lowtide_core.transport.live import Worker
+from lowtide_core.mqtt.connection import Endpoint
+from lowtide_core.mqtt.driver import ComputeThread
+from lowtide_core.runtime.policy import RUN
 from tests.support import read_csv, tiny
 
 INTENSITY = 437.25
@@ -32,21 +33,23 @@ SETTINGS = {
 
 
 def overhear(folder, settings, allows=None):
-    setup = prepare(tiny(SETTINGS | settings), "run")
-    sites = [site if allows is None else replace(site, allows=allows) for site in build_fleet(setup, folder)]
-    tokens, heard = Tokens.issue(["coordinator", "ear", *setup.device_names]), []
+    resolved = prepare(tiny(SETTINGS | settings), RUN)
+    devices = [device if allows is None else replace(device, allows=allows) for device in build_fleet(resolved, folder)]
+    tokens, heard = Tokens.issue(["coordinator", "ear", *resolved.device_names]), []
 
     def rights(username):
         return Rights((), ("#",)) if username == "ear" else rights_of(username)
 
-    async def play(sitting, port):
-        worker = Worker()
+    async def drive(handle, port):
+        worker = ComputeThread()
         endpoints = {name: Endpoint("127.0.0.1", port, name, token) for name, token in tokens.tokens.items()}
         agents = [
-            asyncio.create_task(drive_agent(site, Home(folder / site.name), endpoints[site.name], worker, print))
-            for site in sites
+            asyncio.create_task(
+                drive_agent(device, StateDir(folder / device.name), endpoints[device.name], worker, print)
+            )
+            for device in devices
         ]
-        await coordinate(sitting, endpoints["coordinator"], setup.device_names)
+        await coordinate(handle, endpoints["coordinator"], resolved.device_names)
         for agent in agents:
             agent.cancel()
 
@@ -58,7 +61,9 @@ def overhear(folder, settings, allows=None):
         ear.subscribe("#", qos=1)
         ear.loop_start()
         try:
-            summary = sit(setup, folder / "run", Observer(), lambda sitting: asyncio.run(play(sitting, broker.port)))
+            summary = open_run(
+                resolved, folder / "run", Observer(), lambda handle: asyncio.run(drive(handle, broker.port))
+            )
         finally:
             ear.disconnect()
             ear.loop_stop()

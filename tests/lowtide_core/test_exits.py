@@ -3,9 +3,9 @@ import sys
 
 INTERRUPTED_WHILE_TRAINING = """
 import asyncio, threading, torch
-from lowtide_core.engine.events import Compute
+from lowtide_core.runtime.events import Compute
 from lowtide_core.exits import exit_statuses
-from lowtide_core.transport.live import Worker
+from lowtide_core.mqtt.driver import ComputeThread
 
 began = threading.Event()
 
@@ -15,7 +15,7 @@ def train():
         began.set()
 
 async def start():
-    Worker().submit(Compute(train), print)
+    ComputeThread().submit(Compute(train), print)
 
 with exit_statuses():
     asyncio.run(start())

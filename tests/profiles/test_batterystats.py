@@ -1,11 +1,10 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lowtide_core.errors import Refused
-from profiles import importing
-from profiles.batterystats import dump_text, parse_dump, parse_uid
-from profiles.importing import import_dump
+from lowtide_profiles import importing
+from lowtide_profiles.batterystats import dump_text, parse_dump, parse_uid
+from lowtide_profiles.importing import import_dump
 from tests.support.meters import manifest
 
 DUMP = """\

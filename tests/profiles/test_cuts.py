@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from lowtide_core.carbon.cost import Cost, Workload
+from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.learning.split.cut import Cut
-from profiles.cuts import CutRecording, head_cost, tail_cost
+from lowtide_profiles.cuts import CutRecording, head_cost, tail_cost
 
-WORKLOAD = Workload("cifar10", "cnn", 1000, samples=50, epochs=2, batch_size=10)  # ten batches
+WORK_SIZE = WorkSize("cifar10", "cnn", 1000, samples=50, epochs=2, batch_size=10)  # ten batches
 WHOLE = Cost(100.0, 40.0, "replayed", "profile phone")
-FIRST, LAST = Cut(1, 0.25, 5, 0, 0, 1, (4,)), Cut(2, 1.0, 9, 0, 0, 2, last=True)
+FIRST, LAST = Cut(1, 0.25, 1, 0, (4,)), Cut(2, 1.0, 2, 0, last=True)
 
 
 def recorded(cut, side="device", **figures):
@@ -16,14 +16,14 @@ def recorded(cut, side="device", **figures):
 
 
 def head(*recordings, cut=FIRST):
-    cost = head_cost(recordings, WORKLOAD, cut, LAST, WHOLE)
+    cost = head_cost(recordings, WORK_SIZE, cut, LAST, WHOLE)
     return pytest.approx(cost.joules), pytest.approx(cost.seconds), cost.source
 
 
 def test_without_a_recording_a_half_is_modelled_from_its_multiply_accumulates():
     assert head() == (25, 10, "modelled")
     assert head(cut=LAST) == (100, 40, "replayed")
-    assert tail_cost([], WORKLOAD, FIRST, WHOLE, 1.5).joules == 75
+    assert tail_cost([], WORK_SIZE, FIRST, WHOLE, 1.5).joules == 75
 
 
 def test_recorded_time_scales_the_profiles_energy():
@@ -33,7 +33,7 @@ def test_recorded_time_scales_the_profiles_energy():
 
 def test_metered_batches_are_replayed():
     assert head(recorded(1, joules=0.7)) == (7, 10, "replayed")
-    assert tail_cost([recorded(1, "server", joules=2.0)], WORKLOAD, FIRST, WHOLE, 1.5).joules == 30
+    assert tail_cost([recorded(1, "server", joules=2.0)], WORK_SIZE, FIRST, WHOLE, 1.5).joules == 30
 
 
 def test_the_nearest_batch_size_is_scaled_and_labelled_modelled():

@@ -2,11 +2,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lowtide.experiment_file import load_experiment
+from lowtide.config.experiment_file import load_experiment
 from lowtide_core.errors import Refused
-from profiles.grids import home_time_zone, open_signal, open_signals
-from profiles.typical import load_typical, typical_zones
-from tests.support import play_tiny, sample
+from lowtide_profiles.grids import home_time_zone, open_signal, open_signals
+from lowtide_profiles.typical import load_typical, typical_zones
+from tests.support import run_tiny, sample
 
 YEAR = (datetime(2024, 1, 1, tzinfo=UTC).timestamp(), datetime(2025, 1, 1, tzinfo=UTC).timestamp())
 
@@ -86,9 +86,9 @@ def test_only_the_path_of_a_source_is_made_absolute(tmp_path):
     assert load_experiment(tmp_path / "experiment.toml").fleet.grids == (str(tmp_path / grids[0]), *grids[1:])
 
 
-def test_a_run_bills_actual_values_and_says_which_forecast_it_ranked_on(daily, tmp_path):
+def test_a_run_records_actual_values_and_says_which_forecast_it_ranked_on(daily, tmp_path):
     settings = {"fleet.profiles": ["pixel-5"], "rounds": 3}
-    trace = play_tiny(tmp_path / "a", settings | {"fleet.grids": daily("own.csv") + "#forecast=yesterday"}, "rehearsal")
-    flat = play_tiny(tmp_path / "b", settings | {"fleet.grids": 300}, "rehearsal")  # the mean of days 2 to 4
+    trace = run_tiny(tmp_path / "a", settings | {"fleet.grids": daily("own.csv") + "#forecast=yesterday"}, "dry-run")
+    flat = run_tiny(tmp_path / "b", settings | {"fleet.grids": 300}, "dry-run")  # the mean of days 2 to 4
     assert trace.grams["training"] == pytest.approx(flat.grams["training"])
     assert any("its forecast is yesterday's values" in note for note in trace.notes)

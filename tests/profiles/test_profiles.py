@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from lowtide_core.carbon.cost import Cost, Workload
+from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.errors import Refused
-from profiles.cuts import CutRecording
-from profiles.library import built_in_profiles, load_profile, save_profile
-from profiles.making import added_to_file, make_profile
+from lowtide_profiles.cuts import CutRecording
+from lowtide_profiles.library import built_in_profiles, load_profile, save_profile
+from lowtide_profiles.making import added_to_file, make_profile
 
-W1 = Workload("fashion-mnist", "mlp", 199_210, 600, 5, 10)
+W1 = WorkSize("fashion-mnist", "mlp", 199_210, 600, 5, 10)
 TYPED = """\
 format = 1
 name = "bench"
@@ -28,10 +28,10 @@ joules = 12.5
 """
 
 
-def made(covers="the board", workload=W1):
+def made(covers="the board", work_size=W1):
     """2 J a round and 0.01 J a sample, read 10% low, right, and 10% high."""
     readings = {
-        replace(workload, samples=samples): [
+        replace(work_size, samples=samples): [
             Cost((2 + 0.01 * samples) * error, samples / 100, "measured", "test", covers) for error in (0.9, 1, 1.1)
         ]
         for samples in (100, 200, 600)
@@ -64,7 +64,7 @@ def test_a_saved_profile_loads_as_it_was(tmp_path, name):
 def test_new_figures_are_added_to_a_profile_unless_they_cover_something_else(tmp_path):
     save_profile(made(), tmp_path / "p.toml")
     assert added_to_file(made(), tmp_path / "p.toml") == made()
-    assert len(added_to_file(made(workload=replace(W1, model="cnn")), tmp_path / "p.toml").workloads) == 6
+    assert len(added_to_file(made(work_size=replace(W1, model="cnn")), tmp_path / "p.toml").workloads) == 6
     with pytest.raises(Refused, match="cannot be mixed"):
         added_to_file(made(covers="one app"), tmp_path / "p.toml")
 
@@ -77,17 +77,17 @@ def test_a_profile_saved_on_windows_loads(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("joules = 12.5", "joule = 12.5", r"in \[\[workloads\]\] 1, there is no key 'joule'. Did you mean 'joules'"),
-        ("joules = 12.5", 'joules = "12,5"', "joules = '12,5' is not a number"),
+        ("joules = 12.5", "joule = 12.5", r"Unknown key 'workloads.1..joule'. Did you mean 'workloads.1..joules'"),
+        ("joules = 12.5", 'joules = "12,5"', "joules is .12,5., but should be a number"),
         ("joules = 12.5", "joules = 12,5", "line 15"),
-        ("joules = 12.5", "joules = nan", "joules = nan is not a number"),
+        ("joules = 12.5", "joules = nan", "joules is NaN, but should be a number"),
         ("joules = 12.5", "joules = -1", "joules must be above 0"),
         ("joules = 12.5", "mah = 1", "need volts"),
         ("[[workloads]]", "[workloads]", r"head each entry \[\[workloads\]\]"),
         ("active_watts = 5", "", "'active_watts' is missing"),
         ("active_watts = 5", "active_watts = 0", "active_watts must be above 0"),
         ("idle_watts = 2", "idle_watts = 2\nvolts = 3850", "in V"),
-        ("format = 1", "format = 2\nnew = 1", "its format is 2"),
+        ("format = 1", "format = 2\nnew = 1", "has format 2"),
     ],
 )
 def test_a_mistyped_profile_is_refused_by_its_key(tmp_path, old, new, message):

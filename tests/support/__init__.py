@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from lowtide.drivers.sitting import Observer
-from lowtide.experiment_file import load_experiment
-from lowtide.runs import play
+from device_agent.commands import make_app
+from lowtide.config.experiment_file import load_experiment
+from lowtide.runner.handle import Observer
+from lowtide.runner.runs import run_experiment
+from lowtide_core.runtime.policy import POLICIES
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(os.environ.get("LOWTIDE_SAMPLES", ROOT.parent / "shared" / "samples"))
@@ -43,9 +45,9 @@ def tiny(settings=None):
     return load_experiment(None, TINY | (settings or {}))
 
 
-def play_tiny(out, settings=None, venue="replay", workers=1):
+def run_tiny(out, settings=None, kind="replay", workers=1):
     """A run of a fraction of a second, in this process. Returns its summary."""
-    return play(tiny(settings), venue, out, Observer(), workers)
+    return run_experiment(tiny(settings), POLICIES[kind], out, Observer(), workers)
 
 
 def as_options(settings):
@@ -55,6 +57,11 @@ def as_options(settings):
 def lowtide(*arguments, **options):
     command = [sys.executable, "-m", "lowtide", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def device_command(*arguments):
+    """One of a device's commands, in this process. Its errors are raised."""
+    make_app("")(list(map(str, arguments)), standalone_mode=False)
 
 
 def read_csv(path):

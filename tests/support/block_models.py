@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from lowtide_core.learning.models._resnet import Residual
+from lowtide_core.learning.backends.torch.models.support.resnet import Residual
 
 
 def reference(name):

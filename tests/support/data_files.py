@@ -6,7 +6,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from lowtide_core.learning.datasets._origin import Origin
+from lowtide_core.data.location import DataLocation
 
 
 def blobs(labels, seed=0):
@@ -36,4 +36,4 @@ def save_archive(path, files):
 
 
 def read(name, folder=None, shape=()):
-    return Origin(str(name), folder and str(folder)).open(shape)
+    return DataLocation(str(name), folder and str(folder)).open(shape)

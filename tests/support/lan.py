@@ -9,8 +9,8 @@ import time
 import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
-from benchmarks.lan_support import DEVICE, free_port
-from lowtide.testbed.brokering import serve_broker
+from benchmarks.lan.support import DEVICE, free_port
+from lowtide.testbed.broker import serve_broker
 from lowtide.testbed.enrolment import enroll
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
 from tests.support import program

@@ -8,9 +8,9 @@ import sys
 import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
-from broker.access import Rights, Tokens
-from broker.embedded import embedded_broker
 from device_agent.meters import Energy, Meter, Place
+from lowtide_broker.access import Rights, Tokens
+from lowtide_broker.embedded import embedded_broker
 from tests.support import sample
 
 PHONE_JOULES = 0.311 * 3.87 * 3.6  # what the stand-in phone's app uses in any window
@@ -133,13 +133,13 @@ def tasmota_plug(monkeypatch, watts):
         client = mqtt.Client(CallbackAPIVersion.VERSION2, "plug")
         client.username_pw_set("plug", "p")
         report = json.dumps({"StatusSNS": {"ENERGY": {"Total": 6.404, "Power": watts, "Voltage": 230, "Current": 1}}})
-        client.on_connect = lambda *_: client.subscribe("cmnd/desk/Status")
-        client.on_message = lambda *_: client.publish("stat/desk/STATUS8", report)
+        client.on_connect = lambda *_: client.subscribe("cmnd/socket/Status")
+        client.on_message = lambda *_: client.publish("stat/socket/STATUS8", report)
         client.connect("127.0.0.1", broker.port)
         client.loop_start()
-        client.publish("tele/desk/SENSOR", '{"ENERGY": {"Power": 999}}', qos=1, retain=True).wait_for_publish(30)
+        client.publish("tele/socket/SENSOR", '{"ENERGY": {"Power": 999}}', qos=1, retain=True).wait_for_publish(30)
         try:
-            yield f"plug,kind=tasmota,topic=desk,broker=lab@127.0.0.1:{broker.port},period_s=0.05"
+            yield f"plug,kind=tasmota,topic=socket,broker=lab@127.0.0.1:{broker.port},period_s=0.05"
         finally:
             client.disconnect()
             client.loop_stop()

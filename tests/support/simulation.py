@@ -11,23 +11,24 @@ from pathlib import Path
 
 import numpy as np
 
-from coordinator.description import describe
-from coordinator.machine import Coordinator
-from coordinator.pace import FreePace
-from coordinator.setup import prepare
-from coordinator.store import Store
-from device_agent.machine import Agent
-from device_agent.state import FORMAT, AgentState
-from lowtide.drivers.bus import Bus
-from lowtide.experiment_file import load_experiment
-from lowtide.fleet import build_fleet
-from lowtide_core.learning.exchange import Exchange
-from lowtide_core.learning.tasks import Score, Trained
-from lowtide_core.learning.tasks.rehearsal import Rehearsal
-from lowtide_core.learning.weights import Weights
+from device_agent.runtime.agent import Agent
+from device_agent.runtime.state import FORMAT, AgentState
+from lowtide.config.experiment_file import load_experiment
+from lowtide.simulation.bus import Bus
+from lowtide.simulation.fleet import build_fleet
+from lowtide_coordinator.config.resolved import prepare
+from lowtide_coordinator.rounds.pace import FreePace
+from lowtide_coordinator.server import Coordinator
+from lowtide_coordinator.storage.description import describe
+from lowtide_coordinator.storage.store import Store
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.tensors import ModelSpec, TensorSpec
+from lowtide_core.learning.workloads.base import Update, Workload
 from lowtide_core.protocol import records
 from lowtide_core.protocol.topics import COORDINATOR
-from lowtide_core.shelf import MemoryShelf
+from lowtide_core.runtime.blob_store import MemoryBlobStore
+from lowtide_core.runtime.policy import REPLAY, TESTBED
 
 DEVICES, ROUNDS, CAP = 6, 8, 4
 PARAMETERS = 140_000  # three chunks
@@ -35,20 +36,24 @@ LONGEST_S = 200_000
 SCENARIOS = [("fa-d", "ca-fcs"), ("fa-d", "random"), ("fa", "ca-fcs"), ("cfa", "round-robin"), ("cfa", "ca-fcs")]
 
 
-class Marking(Rehearsal):
-    """A training adds 1 at a place of its own, so the final model shows how often each update was counted."""
+@dataclass(frozen=True)
+class Marking(Workload):
+    """Each training adds 1 at an index of its own, so the final model shows how often each update was counted."""
 
-    def initial(self):
-        return Weights.zeros(PARAMETERS)
+    config: TaskConfig
+    spec: ModelSpec
 
-    def train(self, weights, round, slot, memory):
-        parameters = weights.parameters.copy()
-        parameters[round * DEVICES + slot] += 1
-        return Trained(replace(weights, parameters=parameters), Score(10))
+    def initial(self, context):
+        return {"marks": np.zeros(PARAMETERS, "f4")}
+
+    def train(self, model, context):
+        marks = model["marks"].copy()
+        marks[context.round * DEVICES + context.device] += 1
+        return Update({"marks": marks}, 10)
 
 
 @functools.cache
-def marking_setup(mode, strategy, extra=()):
+def marking_experiment(mode, strategy, extra=()):
     settings = {
         "mode": mode,
         "rounds": ROUNDS,
@@ -59,15 +64,15 @@ def marking_setup(mode, strategy, extra=()):
         "timing.deadline": "10m",
         "timing.horizon": 3,
     }
-    setup = prepare(load_experiment(None, settings | dict(extra)), "testbed")
-    blueprint = replace(setup.job.blueprint, parameters=PARAMETERS, tensors=(PARAMETERS,))
-    setup = replace(
-        setup,
-        task=Marking(setup.task),
-        job=replace(setup.job, blueprint=blueprint),
-        exchange=Exchange(blueprint, setup.job.compression, 0),
+    resolved = prepare(load_experiment(None, settings | dict(extra)), TESTBED)
+    model_spec = replace(resolved.config.model_spec, parameters=(TensorSpec("marks", (PARAMETERS,)),))
+    resolved = replace(
+        resolved,
+        workload=Marking(resolved.workload.config, model_spec),
+        config=replace(resolved.config, model_spec=model_spec),
+        codec=UpdateCodec(model_spec, resolved.config.compression, 0),
     )
-    return setup, describe(setup), build_fleet(replace(setup, venue="replay"), Path())
+    return resolved, describe(resolved), build_fleet(replace(resolved, policy=REPLAY))
 
 
 @dataclass
@@ -92,7 +97,7 @@ class Faults:
 @dataclass
 class Disk:
     state: bytes = field(default_factory=lambda: records.pack(AgentState(FORMAT)))
-    shelf: MemoryShelf = field(default_factory=MemoryShelf)
+    blobs: MemoryBlobStore = field(default_factory=MemoryBlobStore)
     ledger: list = field(default_factory=list)
 
     def save(self, changes):
@@ -104,27 +109,27 @@ class World:
     """Parties keep nothing across a crash but what they saved."""
 
     def __init__(self, folder, mode="fa-d", strategy="ca-fcs", faults=None, seed=0, settings=None):
-        self.setup, description, sites = marking_setup(mode, strategy, tuple((settings or {}).items()))
-        self.sites = {site.name: site for site in sites}
+        self.resolved, description, devices = marking_experiment(mode, strategy, tuple((settings or {}).items()))
+        self.devices = {device.name: device for device in devices}
         self.faults, self.rng = faults or Faults(), random.Random(seed)
         self.notices, self.published, self.nodes = [], [], {}
         self.blocked = lambda publish, receiver: False
         self.bus = Bus(lambda name, text: self.notices.append(text), network=self._carry)
         Store.create(folder / "run.sqlite", description, "5eed")
-        self.store, self.shelf = Store(folder / "run.sqlite", resumable=True), MemoryShelf()
+        self.store, self.blobs = Store(folder / "run.sqlite", resumable=True), MemoryBlobStore()
         self.store.database.execute("PRAGMA synchronous = OFF")
-        self.disks = {name: Disk() for name in self.sites}
+        self.disks = {name: Disk() for name in self.devices}
 
     def start(self, *names):
-        for name in names or (COORDINATOR, *self.sites):
+        for name in names or (COORDINATOR, *self.devices):
             if name == COORDINATOR:
-                progress, members = self.store.progress(), self.store.members()
-                machine = Coordinator(self.setup, progress, members, list(self.sites), self.shelf, FreePace())
+                progress, devices = self.store.progress(), self.store.devices()
+                machine = Coordinator(self.resolved, progress, devices, list(self.devices), self.blobs, FreePace())
                 self.nodes[name] = self.bus.add(machine, self.store.apply)
             else:
                 disk = self.disks[name]
-                state, life = records.unpack(disk.state, AgentState), self.rng.randrange(1, 1 << 31)
-                self.nodes[name] = self.bus.add(Agent(self.sites[name], state, disk.shelf, life), disk.save)
+                state, incarnation = records.unpack(disk.state, AgentState), self.rng.randrange(1, 1 << 31)
+                self.nodes[name] = self.bus.add(Agent(self.devices[name], state, disk.blobs, incarnation), disk.save)
         return self
 
     def crash(self, name, downtime_s=math.inf):
@@ -147,13 +152,16 @@ class World:
 
     @property
     def model(self):
-        return self.nodes[COORDINATOR].machine.model.weights.parameters
+        return np.concatenate([tensor.ravel() for tensor in self.nodes[COORDINATOR].machine.model.output.values()])
 
     def _carry(self, publish, receiver):
         faults, rng = self.faults, self.rng
         self.published.append((publish.topic, publish.packet.message))
         if faults.crashes and rng.random() < faults.crashes / 400:  # a run has about that many messages
-            victim, downtime_s = rng.choice([COORDINATOR, COORDINATOR, *self.sites]), rng.uniform(0, faults.downtime_s)
+            victim, downtime_s = (
+                rng.choice([COORDINATOR, COORDINATOR, *self.devices]),
+                rng.uniform(0, faults.downtime_s),
+            )
             self.bus.at(self.bus.now + rng.choice([0, rng.random()]), lambda: self.crash(victim, downtime_s))
             faults.crashes -= 1
         if self.blocked(publish, receiver) or rng.random() < faults.loss:
@@ -180,19 +188,19 @@ def simulate(seed):
     mode, strategy = SCENARIOS[seed % len(SCENARIOS)]
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder), mode, strategy, Faults.drawn(rng), seed).start().run()
-        rounds, members, ledger = world.store.rounds(), world.store.members(), list(world.store.ledger())
+        rounds, devices, ledger = world.store.rounds(), world.store.devices(), list(world.store.ledger())
         world.store.close()
     assert [record.round for record in rounds] == list(range(ROUNDS))
 
-    billed = Counter((e.device, e.round, e.attempt) for e in ledger if e.activity == "training")
-    assert max(billed.values()) == 1, "an attempt was billed twice"
-    for member in members:
-        own = {(e.round, e.attempt) for e in world.disks[member.name].ledger if e.activity == "training"}
-        if member.closed:
-            assert {key[1:] for key in billed if key[0] == member.name} == own, "work went unbilled"
-        asked = {record.round for record in rounds if member.name in record.devices}
+    recorded = Counter((e.device, e.round, e.attempt) for e in ledger if e.activity == "training")
+    assert max(recorded.values()) == 1, "an attempt was recorded twice"
+    for device in devices:
+        own = {(e.round, e.attempt) for e in world.disks[device.name].ledger if e.activity == "training"}
+        if closed := device.participation == "finished":
+            assert {key[1:] for key in recorded if key[0] == device.name} == own, "work went unrecorded"
+        asked = {record.round for record in rounds if device.name in record.devices}
         began = {round for round, _ in own if round in asked or mode == "cfa"}  # a table asks, too
-        assert member.trainings == len(began) or not member.closed, "a fairness count is untrue"
+        assert device.trainings == len(began) or not closed, "a fairness count is untrue"
         if strategy == "ca-fcs":
             assert len(began) <= CAP, "the cap was broken"
             assert not any(round + 1 in asked for round in asked), "a device was selected twice running"
@@ -200,7 +208,7 @@ def simulate(seed):
     if mode == "fa-d":
         for record in rounds:
             marks = world.model[record.round * DEVICES :][:DEVICES]
-            counted = [members[slot].name for slot in np.flatnonzero(marks)]
+            counted = [devices[device_index].name for device_index in np.flatnonzero(marks)]
             assert len(counted) == record.merged and set(counted) <= set(record.devices)
             assert np.allclose(marks[marks != 0], 1 / max(1, record.merged)), "an update was counted twice"
     in_time = not any(record.flags for record in rounds)

@@ -1,35 +1,24 @@
 """`lowtide advise`."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import JsonOption, SetOption
+from device_agent.commands.options import JsonOption, option, print_json
+from lowtide.cli.commands import SetOption
 
-
-def register(app: typer.Typer) -> None:
-    app.command()(advise)
+_SUBJECT = "An experiment, or a run to re-price. Without one, give --model-size, --data-size and --device-joules."
 
 
 def advise(
-    subject: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[EXPERIMENT | RUN]",
-            help="An experiment, or a run's folder to re-price. For plain numbers leave it out, and give at least "
-            "--model-size, --data-size and --device-joules.",
-        ),
-    ] = None,
+    subject: Annotated[str | None, typer.Argument(metavar="[EXPERIMENT | RUN]", help=_SUBJECT)] = None,
     settings: SetOption = None,
-    link: Annotated[
-        str | None, typer.Option(help="wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN or UP/DOWN/SIDELINK.")
-    ] = None,
+    link: Annotated[str | None, option("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN[/SIDELINK].")] = None,
     grid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="The devices' grid, or several.")] = None,
     server_grid: Annotated[str | None, typer.Option(metavar="SOURCE", help="The server's grid.")] = None,
     pue: Annotated[float | None, typer.Option(help="The data centre's overhead.")] = None,
-    needs: Annotated[
-        list[str] | None, typer.Option(metavar="MODE=ROUNDS", help="The rounds that one mode needs, as in cfa=70.")
-    ] = None,
+    needs: Annotated[list[str] | None, option("MODE=ROUNDS", "The rounds that one mode needs, as in cfa=70.")] = None,
     devices: Annotated[int | None, typer.Option(help="All devices.")] = None,
     active: Annotated[int | None, typer.Option(help="Devices that take part in a round.")] = None,
     rounds: Annotated[int | None, typer.Option(help="Rounds to reach the target.")] = None,
@@ -44,37 +33,21 @@ def advise(
     as_json: JsonOption = False,
 ) -> None:
     """Say which way of training emits least, and where that changes."""
-    import dataclasses
-    import json
-
     from lowtide.advise.question import Question, answer, parse_rounds, parse_size
     from lowtide.advise.text import advice_lines, run_lines
-    from lowtide.experiment_file import parse_settings
+    from lowtide.config.experiment_file import parse_settings
 
     prices = {"fleet.link": link, "fleet.grids": grid or None, "server.grid": server_grid, "server.pue": pue}
-    figures = {
-        "devices": devices,
-        "active": active,
-        "rounds": rounds,
-        "model_bytes": None if model_size is None else parse_size(model_size),
-        "data_bytes": None if data_size is None else parse_size(data_size),
-        "device_joules": device_joules,
-        "server_joules": server_joules,
-        "sleep_joules": sleep_joules,
-        "beta": beta,
-        "neighbours": neighbours,
-        "uploads": uploads,
-    }
-    question = Question(
-        subject,
-        parse_settings(settings or ()) | {key: value for key, value in prices.items() if value is not None},
-        {name: value for name, value in figures.items() if value is not None},
-        parse_rounds(needs or []),
-    )
-    found = answer(question)
+    sizes = {"model_bytes": model_size, "data_bytes": data_size}
+    figures = {"devices": devices, "active": active, "rounds": rounds, "neighbours": neighbours, "uploads": uploads}
+    energies = {"device_joules": device_joules, "server_joules": server_joules, "sleep_joules": sleep_joules}
+    given = {name: value for name, value in (figures | energies | {"beta": beta}).items() if value is not None}
+    given |= {name: parse_size(text) for name, text in sizes.items() if text is not None}
+    changes = parse_settings(settings or ()) | {key: value for key, value in prices.items() if value is not None}
+    found = answer(Question(subject, changes, given, parse_rounds(needs or [])))
     if as_json:
         parts = dataclasses.asdict(found)
-        print(json.dumps((parts.pop("advice") or {}) | parts))
+        print_json((parts.pop("advice") or {}) | parts)
         return
     if found.run is not None:
         print("\n".join(run_lines(found.run)))

@@ -1,25 +1,20 @@
 """`lowtide compare`."""
 
+import dataclasses
+import functools
+import json
 from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import ExperimentArgument, JsonOption, OutOption, SetOption
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(compare)
+from device_agent.commands.options import JsonOption, option
+from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
+from lowtide_core.errors import Failed, require
 
 
 def compare(
     experiment: ExperimentArgument = None,
-    vary: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=A,B",
-            help="Try each value of a key, such as selection.strategy=random,ca-fcs. experiment=A,B tries whole files.",
-        ),
-    ] = None,
+    vary: Annotated[list[str] | None, option("KEY=A,B", "Try each value. experiment=A,B tries whole files.")] = None,
     settings: SetOption = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds, from the experiment's own on.")] = None,
     out: OutOption = None,
@@ -29,33 +24,19 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Replay every combination of some settings over several seeds, and write one report."""
-    import dataclasses
-    import json
 
     from lowtide import api
-    from lowtide.comparison.display import table_lines
+    from lowtide.cli.comparison_display import table_lines
     from lowtide.comparison.grid import parse_variations
-    from lowtide.experiment_file import parse_settings
-    from lowtide_core.errors import Failed, require
+    from lowtide.config.experiment_file import parse_settings
 
     require(vary or seeds, "Say what to compare, such as --vary selection.strategy=random,ca-fcs, or --seeds 5.")
-    comparison = api.compare(
-        experiment,
-        parse_settings(settings or ()),
-        vary=parse_variations(vary or ()),
-        seeds=seeds,
-        out=out,
-        workers=workers,
-        cluster=cluster,
-        train=not no_train,
-        report=True,
-        progress=True,
-    )
+    fixed, varied = parse_settings(settings or ()), parse_variations(vary or ())
+    run = functools.partial(api.compare, out=out, workers=workers, cluster=cluster)
+    comparison = run(experiment, fixed, vary=varied, seeds=seeds, train=not no_train, report=True, progress=True)
     if as_json:
         print(json.dumps(dataclasses.asdict(comparison), default=str))
     else:
         print("", *table_lines(comparison), "", f"Results: {comparison.folder}", sep="\n")
-    if comparison.failed:
-        raise Failed(
-            f"{len(comparison.failed)} of {len(comparison.cells)} cells failed. The same command retries them."
-        )
+    if failed := len(comparison.failed):
+        raise Failed(f"{failed} of {len(comparison.cells)} cells failed. The same command retries them.")

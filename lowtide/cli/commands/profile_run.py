@@ -7,11 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import JsonOption
-
-
-def register(app: typer.Typer) -> None:
-    app.command("profile-run")(profile_run)
+from device_agent.commands.options import JsonOption
 
 
 def profile_run(
@@ -20,21 +16,18 @@ def profile_run(
     as_json: JsonOption = False,
 ) -> None:
     """Make a profile of each device that measured itself in a live run, to replay them as a larger fleet."""
-    from lowtide.run_profiles import profiles_of_run
-    from profiles.library import save_profile
-    from profiles.making import added_to_file
+    from lowtide.cli.run_profiles import profiles_of_run
+    from lowtide_profiles.library import save_profile
+    from lowtide_profiles.making import added_to_file
 
     made = profiles_of_run(folder)
     paths = {name: out / f"{name}.toml" for name, profile in made.items() if profile}
     whole = {paths[name]: added_to_file(profile, paths[name]) for name, profile in made.items() if profile}
     for path, profile in whole.items():
         save_profile(profile, path)
-    skipped = [name for name in made if name not in paths]
-    if skipped:
+    if skipped := [name for name in made if name not in paths]:
         print(f"Left out, as they shared no measured training: {', '.join(skipped)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"profiles": {name: str(path) for name, path in paths.items()}, "skipped": skipped}))
     else:
-        print(
-            f"Wrote {len(paths)} profiles. In an experiment's [fleet]:\nprofiles = {json.dumps(list(map(str, whole)))}"
-        )
+        print(f"Wrote {len(paths)} profiles. For [fleet]:\nprofiles = {json.dumps(list(map(str, whole)))}")

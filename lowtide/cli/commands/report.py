@@ -7,14 +7,9 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import JsonOption
+from device_agent.commands.options import JsonOption
 
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or of a comparison.")]
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(report)
-    app.command()(dashboard)
 
 
 def report(folder: FolderArgument, as_json: JsonOption = False) -> None:

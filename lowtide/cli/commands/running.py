@@ -1,19 +1,13 @@
 """`lowtide run` and `lowtide replay`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import ExperimentArgument, JsonOption, OutOption, SetOption, WorkersOption
-
-if TYPE_CHECKING:
-    from coordinator.setup import Venue
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(run)
-    app.command()(replay)
+from device_agent.commands.options import JsonOption
+from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption, WorkersOption
+from lowtide_core.runtime.policy import DRY_RUN, REPLAY, RUN, RunPolicy
 
 
 def run(
@@ -24,7 +18,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a broker, the coordinator and the agents here, over real MQTT."""
-    _play("run", experiment, settings, out, workers, as_json)
+    _run(RUN, experiment, settings, out, workers, as_json)
 
 
 def replay(
@@ -36,23 +30,23 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Run the same on a virtual clock, from recorded device profiles."""
-    _play("rehearsal" if no_train else "replay", experiment, settings, out, workers, as_json)
+    _run(DRY_RUN if no_train else REPLAY, experiment, settings, out, workers, as_json)
 
 
-def _play(
-    venue: "Venue",
+def _run(
+    policy: RunPolicy,
     source: str | None,
-    settings: list[str] | None,
+    settings: SetOption,
     out: Path | None,
     workers: int | None,
     as_json: bool,
 ) -> None:
-    from lowtide.cli.display import conclude, watching
-    from lowtide.experiment_file import load_experiment, parse_settings
-    from lowtide.runs import default_folder, play
+    from lowtide.cli.display import conclude, showing_progress
+    from lowtide.config.experiment_file import load_experiment, parse_settings
+    from lowtide.runner.runs import default_folder, run_experiment
 
     experiment = load_experiment(source, parse_settings(settings or ()))
-    out = out or default_folder(Path("runs"), source, experiment, venue)
-    with watching() as observer:
-        summary = play(experiment, venue, out, observer, workers)
+    out = out or default_folder(Path("runs"), source, experiment, policy)
+    with showing_progress() as observer:
+        summary = run_experiment(experiment, policy, out, observer, workers)
     conclude(summary, out, as_json=as_json)

@@ -3,30 +3,21 @@
 import dataclasses
 import json
 import shlex
-import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lowtide.cli.options import ExperimentArgument, JsonOption, OutOption, SetOption
+from device_agent.commands.options import HostOption, JsonOption, option
+from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
+from lowtide_core.exits import say
 
 if TYPE_CHECKING:
     from lowtide.testbed.status import Status
 
 TestbedArgument = Annotated[Path, typer.Argument(metavar="TESTBED", help="The testbed's folder.")]
 DeviceArgument = Annotated[str, typer.Argument(metavar="DEVICE", help="Letters, digits, '_', '.' and '-'.")]
-HostOption = Annotated[str | None, typer.Option(metavar="NAME", help="Where the broker is, if not where init said.")]
-
-
-def register(app: typer.Typer) -> None:
-    for command in (init, enroll, revoke, broker, coordinator, status):
-        app.command()(command)
-
-
-def _text(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
 
 
 def _flag(name: str, text: str) -> Any:
@@ -35,10 +26,10 @@ def _flag(name: str, text: str) -> Any:
 
 def init(
     testbed: TestbedArgument,
-    host: Annotated[str, _text("NAME", "The name or address at which devices reach this machine.")],
-    port: Annotated[int, _text("N", "The broker's port.")] = 8883,
-    listen: Annotated[str | None, _text("ADDRESS", "The one interface to listen on. Default: all.")] = None,
-    keepalive: Annotated[int, _text("SECONDS", "How long a connection may be silent.")] = 60,
+    host: Annotated[str, option("NAME", "The name or address at which devices reach this machine.")],
+    port: Annotated[int, option("N", "The broker's port.")] = 8883,
+    listen: Annotated[str | None, option("ADDRESS", "The one interface to listen on. Default: all.")] = None,
+    keepalive: Annotated[int, option("SECONDS", "How long a connection may be silent.")] = 60,
 ) -> None:
     """Make a testbed folder: a certificate authority, and the broker's settings."""
     from lowtide.testbed.folder import FORMAT, Settings, Testbed
@@ -52,30 +43,30 @@ def init(
 def enroll(
     testbed: TestbedArgument,
     device: DeviceArgument,
-    out: Annotated[Path | None, _text("FILE", "The join file to write. Default: DEVICE.join.")] = None,
-    grid: Annotated[str | None, _text("SOURCE", "A zone, a service, g/kWh, or a trace file to copy in.")] = None,
-    timezone: Annotated[str | None, _text("ZONE", "Such as Europe/London. Default: the grid's own.")] = None,
-    hours: Annotated[str | None, _text("HOURS", "Local hours to train in, such as 22-6,12; or 'learn'.")] = None,
+    out: Annotated[Path | None, option("FILE", "The join file to write. Default: DEVICE.join.")] = None,
+    grid: Annotated[str | None, option("SOURCE", "A zone, a service, g/kWh, or a trace file to copy in.")] = None,
+    timezone: Annotated[str | None, option("ZONE", "Such as Europe/London. Default: the grid's own.")] = None,
+    hours: Annotated[str | None, option("HOURS", "Local hours to train in, such as 22-6,12; or 'learn'.")] = None,
     require_charging: Annotated[bool, _flag("--require-charging", "Train only on a charger.")] = False,
-    link: Annotated[str | None, _text("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN.")] = None,
-    meter: Annotated[str | None, _text("METER", "Default: the profile, else the best that works there.")] = None,
-    profile: Annotated[str | None, _text("NAME", "A recorded profile, or a file of one to copy in.")] = None,
-    data: Annotated[str | None, _text("PATH", "On the device: its own examples, or the data set.")] = None,
-    model: Annotated[str | None, _text("FILE.py:NAME", "On the device: the run's own model.")] = None,
-    environment: Annotated[str | None, _text("FILE.py:NAME", "On the device: the run's own environment.")] = None,
-    production: Annotated[str | None, _text("FILE", "A trace of on-site power, to copy in.")] = None,
-    demand_response: Annotated[str | None, _text("FILE", "A schedule of reductions, to copy in.")] = None,
+    link: Annotated[str | None, option("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN.")] = None,
+    meter: Annotated[str | None, option("METER", "Default: the profile, else the best that works there.")] = None,
+    profile: Annotated[str | None, option("NAME", "A recorded profile, or a file of one to copy in.")] = None,
+    data: Annotated[str | None, option("PATH", "On the device: its own examples, or the data set.")] = None,
+    model: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own model.")] = None,
+    environment: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own environment.")] = None,
+    production: Annotated[str | None, option("FILE", "A trace of on-site power, to copy in.")] = None,
+    demand_response: Annotated[str | None, option("FILE", "A schedule of reductions, to copy in.")] = None,
     share_details: Annotated[bool, _flag("--share-details", "Send joules, profile, grid, hours and battery.")] = False,
     share_data: Annotated[bool, _flag("--share-data", "Allow centralized runs, which upload its data.")] = False,
     share_activations: Annotated[bool, _flag("--share-activations", "Allow split runs, which send them.")] = False,
-    suspend: Annotated[str | None, _text("METHOD", "Really sleep: rtcwake, or wakealarm on a Pi 5.")] = None,
+    suspend: Annotated[str | None, option("METHOD", "Really sleep: rtcwake, or wakealarm on a Pi 5.")] = None,
     replace: Annotated[bool, _flag("--replace", "Give an enrolled device a new token, and void its old one.")] = False,
 ) -> None:
     """Write a device's join file. DEVICE.meter enrols a companion that measures DEVICE."""
     given = {key: value for key, value in locals().items() if key not in ("testbed", "device", "out", "replace")}
     from lowtide.testbed import enrolment
     from lowtide.testbed.folder import Testbed
-    from lowtide_core.protocol.companions import metered_device
+    from lowtide_core.protocol.topics import metered_device
 
     out = out or Path(f"{device}.join")
     options = {key: value for key, value in given.items() if value is not None}
@@ -85,7 +76,7 @@ def enroll(
     if (measured := metered_device(device)) is not None:
         print(f'The join file of {measured} must say meter = "companion", or its agent be given --meter companion.')
     if grid is None and command == "agent":
-        _say(f"No --grid was given, so {device} is billed on {join.grid}. The join file's `grid` changes that.")
+        say(f"No --grid was given, so {device} is counted on {join.grid}. The join file's `grid` changes that.")
 
 
 def revoke(testbed: TestbedArgument, device: DeviceArgument) -> None:
@@ -98,13 +89,13 @@ def revoke(testbed: TestbedArgument, device: DeviceArgument) -> None:
 
 def broker(
     testbed: TestbedArgument,
-    engine: Annotated[str, _text("amqtt|mosquitto", "Mosquitto suits large or lasting testbeds.")] = "amqtt",
+    engine: Annotated[str, option("amqtt|mosquitto", "Mosquitto suits large or lasting testbeds.")] = "amqtt",
 ) -> None:
     """Run the testbed's broker, until interrupted."""
-    from lowtide.testbed.brokering import serve_broker
+    from lowtide.testbed.broker import serve_broker
     from lowtide.testbed.folder import Testbed
 
-    serve_broker(Testbed.open(testbed), engine, _say, threading.Event())
+    serve_broker(Testbed.open(testbed), engine, say, threading.Event())
 
 
 def coordinator(
@@ -115,14 +106,14 @@ def coordinator(
     host: HostOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run an experiment on the enrolled devices. The same command carries on after any stop."""
-    from lowtide.cli.display import conclude, watching
-    from lowtide.experiment_file import parse_settings
-    from lowtide.testbed.coordinating import run_on_testbed
+    """Run an experiment on the enrolled devices. The same command resumes it after any stop."""
+    from lowtide.cli.display import conclude, showing_progress
+    from lowtide.config.experiment_file import parse_settings
+    from lowtide.testbed.coordinator import run_on_testbed
     from lowtide.testbed.folder import Testbed
 
     opened = Testbed.open(testbed)
-    with watching() as observer:
+    with showing_progress() as observer:
         summary, folder = run_on_testbed(opened, experiment, parse_settings(settings or ()), out, observer, host)
     conclude(summary, folder, as_json=as_json)
 
@@ -135,9 +126,9 @@ def status(
 ) -> None:
     """Show whether the broker answers, how far the run is, and who is online."""
     from lowtide.testbed.folder import Testbed
-    from lowtide.testbed.status import survey
+    from lowtide.testbed.status import read_status
 
-    found = survey(Testbed.open(testbed), host, wait)
+    found = read_status(Testbed.open(testbed), host, wait)
     print(json.dumps(dataclasses.asdict(found)) if as_json else "\n".join(_status_lines(found)))
 
 
@@ -151,7 +142,3 @@ def _status_lines(found: "Status") -> list[str]:
         note = "".join(c if c.isprintable() else " " for c in device.note)  # a device wrote it
         lines.append(f"  {device.name:{width}}  {device.state:14}  {trainings}  {note}".rstrip())
     return lines if found.devices else [*lines, "No device is enrolled."]
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

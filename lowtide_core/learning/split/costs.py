@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from lowtide_core.carbon import units
-from lowtide_core.carbon.cost import Workload
-from lowtide_core.carbon.link import Link
-from lowtide_core.learning.exchange import Exchange
+from lowtide_core.accounting import units
+from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.accounting.link import Link
+from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.split.cut import Cut
 
 _REQUEST_BYTES, _RESPONSE_BYTES = 105, 75  # around each batch and its reply: the topic, the headers, the PUBACK
@@ -24,6 +24,8 @@ class ServerCost:
 
 @dataclass(frozen=True)
 class CutCost:
+    """The energy of one training at one cut, on the device, the network and the server."""
+
     cut: int
     joules: float  # for the head
     server: ServerCost
@@ -48,32 +50,32 @@ class CutCost:
         return device + units.grams(self.server_joules(bill_idle=bill_idle), server_grams_per_kwh)
 
 
-def count_batches(workload: Workload) -> int:
-    return math.ceil(workload.epochs * math.ceil(workload.samples / workload.batch_size))
+def count_batches(work_size: WorkSize) -> int:
+    return math.ceil(work_size.epochs * math.ceil(work_size.samples / work_size.batch_size))
 
 
-def bytes_up(cut: Cut, workload: Workload, exchange: Exchange) -> int:
+def bytes_up(cut: Cut, work_size: WorkSize, codec: UpdateCodec) -> int:
     """Every batch of one training, and the head's update."""
-    batches = 0 if cut.last else count_batches(workload)
-    crossing = cut.up_bytes(round(workload.passes)) + (batches - 1) * cut.generator_bytes
-    return crossing + batches * _REQUEST_BYTES + cut.exchange(exchange).update_bytes
+    batches = 0 if cut.last else count_batches(work_size)
+    crossing = cut.up_bytes(round(work_size.passes)) + (batches - 1) * cut.generator_bytes
+    return crossing + batches * _REQUEST_BYTES + cut.codec(codec).update_bytes
 
 
-def bytes_down(cut: Cut, workload: Workload, exchange: Exchange) -> int:
+def bytes_down(cut: Cut, work_size: WorkSize, codec: UpdateCodec) -> int:
     """The head, and every batch's gradients."""
-    batches = 0 if cut.last else count_batches(workload)
-    crossing = cut.down_bytes(round(workload.passes)) + (batches - 1) * cut.generator_bytes
-    return crossing + batches * _RESPONSE_BYTES + cut.exchange(exchange).model_bytes
+    batches = 0 if cut.last else count_batches(work_size)
+    crossing = cut.down_bytes(round(work_size.passes)) + (batches - 1) * cut.generator_bytes
+    return crossing + batches * _RESPONSE_BYTES + cut.codec(codec).model_bytes
 
 
 def whole_cost(
     cut: Cut,
-    workload: Workload,
-    exchange: Exchange,
+    work_size: WorkSize,
+    codec: UpdateCodec,
     head_joules: float,
     server: ServerCost,
     link: Link,
     idle_watts: float,
 ) -> CutCost:
-    upload_joules = link.upload_joules(bytes_up(cut, workload, exchange))
+    upload_joules = link.upload_joules(bytes_up(cut, work_size, codec))
     return CutCost(cut.number, head_joules, server, upload_joules, idle_watts * server.seconds)

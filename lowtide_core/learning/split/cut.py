@@ -1,22 +1,25 @@
-"""A place at which a model can be cut, and what crosses it."""
+"""Where a model is cut, what crosses the cut, and what each side does."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from lowtide_core.learning.exchange import Exchange
-from lowtide_core.learning.weights import Weights
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.learning.workloads.base import Context, Metrics
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.protocol.records import Blob
 
 
 @dataclass(frozen=True)
 class Cut:
-    """The device's blocks, the head, come first in each of a model's flat vectors. The server's are the tail."""
+    """A place between two blocks of a model. The blocks before it are the device's head, the rest the server's tail."""
 
     number: int  # of the head's last block, from 1
     share: float  # of the model's multiply-accumulates that the head does
-    parameters: int
-    statistics: int
-    counters: int
-    tensors: int  # how many of the trainable tensors the head holds
+    parameters: int  # how many of the model's parameter tensors the head holds; they come first
+    buffers: int  # likewise
     shape: tuple[int, ...] = ()  # of one sample's activations
     channels_last: bool = False  # how they lie in memory, which decides the values that dropout hits
     last: bool = False  # the head is the whole model, and nothing crosses
@@ -32,23 +35,50 @@ class Cut:
         gradients = samples * math.prod(self.shape) if self.parameters else 0
         return 0 if self.last else 4 * gradients + self.generator_bytes
 
-    def head(self, whole: Weights) -> Weights:
-        return Weights(
-            whole.parameters[: self.parameters], whole.statistics[: self.statistics], whole.counters[: self.counters]
-        )
+    def head_spec(self, whole: ModelSpec) -> ModelSpec:
+        return replace(whole, parameters=whole.parameters[: self.parameters], buffers=whole.buffers[: self.buffers])
 
-    def tail(self, whole: Weights) -> Weights:
-        return Weights(
-            whole.parameters[self.parameters :], whole.statistics[self.statistics :], whole.counters[self.counters :]
-        )
+    def divide(self, model: Tensors, whole: ModelSpec) -> tuple[Tensors, Tensors]:
+        """The head's tensors and the tail's."""
+        head = self.head_spec(whole)
+        names = {tensor.name for tensor in (*head.parameters, *head.buffers)}
+        return {n: t for n, t in model.items() if n in names}, {n: t for n, t in model.items() if n not in names}
 
-    def exchange(self, whole: Exchange) -> Exchange:
+    def codec(self, whole: UpdateCodec) -> UpdateCodec:
         """Packs heads and their updates, with the run's compression."""
-        blueprint = replace(
-            whole.blueprint,
-            parameters=self.parameters,
-            statistics=self.statistics,
-            counters=self.counters,
-            tensors=whole.blueprint.tensors[: self.tensors],
-        )
-        return replace(whole, blueprint=blueprint)
+        return replace(whole, spec=self.head_spec(whole.spec))
+
+
+class DeviceHalf(Protocol):
+    """The head during one training."""
+
+    def advance(self, reply: Blob) -> Blob | None:
+        """Finishes the step that `reply` answers, if one is open, and gives the next batch, if there is one."""
+
+    def tensors(self) -> Tensors: ...
+
+
+class ServerHalf(Protocol):
+    """The tail during one device's training."""
+
+    def step(self, batch: Blob, samples: int) -> Blob:
+        """Trains on a batch's activations, and returns their gradients. Raises Malformed."""
+
+    def metrics(self, samples: int) -> Metrics: ...
+
+    def tensors(self) -> Tensors: ...
+
+
+class Splittable(ABC):
+    """The optional interface of a workload whose model can be trained in two halves."""
+
+    @abstractmethod
+    def cuts(self) -> tuple[Cut, ...]:
+        """In order. Raises Refused if the model has none."""
+
+    @abstractmethod
+    def open_head(self, cut: Cut, head: Tensors, context: Context) -> DeviceHalf: ...
+
+    @abstractmethod
+    def open_tail(self, cut: Cut, tail: Tensors, context: Context) -> ServerHalf:
+        """`context` is that of the device whose half it is."""

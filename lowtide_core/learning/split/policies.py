@@ -11,6 +11,8 @@ from lowtide_core.learning.split.costs import CutCost
 
 @dataclass(frozen=True)
 class Choice:
+    """A policy's cut, and whether that meets the policy's limit."""
+
     cut: int
     complies: bool = True
 
@@ -19,9 +21,8 @@ def least_carbon(
     costs: Sequence[CutCost], device_grams_per_kwh: float, server_grams_per_kwh: float, *, bill_idle: bool
 ) -> Choice:
     """Counts the device, the server and the network."""
-    cheapest = min(
-        reversed(costs), key=lambda cost: cost.grams(device_grams_per_kwh, server_grams_per_kwh, bill_idle=bill_idle)
-    )
+    intensities = device_grams_per_kwh, server_grams_per_kwh
+    cheapest = min(reversed(costs), key=lambda cost: cost.grams(*intensities, bill_idle=bill_idle))
     return Choice(cheapest.cut)
 
 

@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from coordinator.roster import Member
-from coordinator.selection import cefl, oort
-from coordinator.selection._settings import Selection
-from coordinator.selection._weighted import draw_weighted
-from coordinator.strategy import FleetView, load_strategy
-from lowtide_core.carbon.link import Link
+from lowtide_coordinator.config.selection import Selection
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.selection import cefl, oort
+from lowtide_coordinator.selection.base import FleetView, load_strategy
+from lowtide_coordinator.selection.support.sampling import draw_weighted
+from lowtide_core.accounting.link import Link
 from lowtide_core.errors import Refused
-from lowtide_core.protocol.messages import Details, Report
-from tests.support import play_tiny, read_csv
+from lowtide_core.protocol.messages import Details, TaskResult
+from tests.support import read_csv, run_tiny
 
 BASELINES = ["oort", "eafl", "cefl", "power-of-choice", "ca-fcs-periodic"]
 
@@ -25,9 +24,9 @@ BASELINES = ["oort", "eafl", "cefl", "power-of-choice", "ca-fcs-periodic"]
 def device(samples=600, seconds=1.0, joules=3.6e6, battery=None, trained=None, probe=None):
     """`trained` is (round, utility). With these joules, a device's grams are its grid's g/kWh."""
     details = Details("phone", joules, seconds, Link("wifi", 100, 100), "grid", "UTC", (0,), battery)
-    latest = trained and Report(trained[0], "train", samples, utility=trained[1])
-    return Member(
-        0, samples=samples, details=details, latest=latest, probe=probe and Report(0, "probe", samples, **probe)
+    latest = trained and TaskResult(trained[0], "train", samples, utility=trained[1])
+    return DeviceRecord(
+        0, samples=samples, details=details, latest=latest, probe=probe and TaskResult(0, "probe", samples, **probe)
     )
 
 
@@ -59,12 +58,14 @@ def test_oort_scores_match_its_authors_formula():
 def test_oort_explores_less_as_rounds_pass(round, exploited):
     fleet = view([device(trained=(0, 500.0))] * 20 + [device()] * 20, round, per_round=10)
     chosen = select("oort", fleet)
-    assert (len(chosen), sum(slot < 20 for slot in chosen)) == (10, exploited)
+    assert (len(chosen), sum(device_index < 20 for device_index in chosen)) == (10, exploited)
 
 
 def test_oort_never_takes_a_device_far_below_the_cut_once_all_are_tried():
     devices = [device(trained=(8, 1000.0))] * 3 + [device(trained=(8, 1.0))] * 7
-    assert {slot for seed in range(30) for slot in select("oort", view(devices, 9, seed, per_round=2))} == {0, 1, 2}
+    assert {
+        device_index for seed in range(30) for device_index in select("oort", view(devices, 9, seed, per_round=2))
+    } == {0, 1, 2}
 
 
 def test_oort_explores_only_a_shortlist_of_the_large_and_quick():
@@ -76,7 +77,7 @@ def test_oort_explores_only_a_shortlist_of_the_large_and_quick():
 def test_oorts_pacer_relaxes_when_utility_stalls_and_tightens_when_it_leaps(growth, limit_s):
     memory, limits = {"exploited": [0.0]}, []
     for round in range(40):
-        devices = [device(seconds=float(slot), trained=(0, growth**round)) for slot in range(100)]
+        devices = [device(seconds=float(device_index), trained=(0, growth**round)) for device_index in range(100)]
         limits.append(oort.preferred_seconds(replace(view(devices, round), memory=memory)))
     assert limits == [10] * 39 + [limit_s]
 
@@ -130,9 +131,11 @@ def periodic(rounds, away=(), **settings):
     fleet = view([device()] * 6, grams=[5, 1, 4, 2, 6, 3], per_round=2, hold_rounds=2, **settings)
     schedule = []
     for round in range(rounds):
-        times = Counter(slot for chosen in schedule for slot in chosen)
-        available = [slot for slot in range(6) if (round, slot) not in away]
-        now = replace(fleet, round=round, available=available, times_selected=[times[slot] for slot in range(6)])
+        times = Counter(device_index for chosen in schedule for device_index in chosen)
+        available = [device_index for device_index in range(6) if (round, device_index) not in away]
+        now = replace(
+            fleet, round=round, available=available, times_selected=[times[device_index] for device_index in range(6)]
+        )
         schedule.append(set(select("ca-fcs-periodic", now)))
     return schedule
 
@@ -165,18 +168,18 @@ devices = st.builds(
 
 @pytest.mark.parametrize("name", BASELINES)
 @given(st.lists(devices, min_size=1, max_size=6), st.integers(5, 60), st.integers(1, 4), st.data())
-def test_any_fleet_gets_distinct_available_devices_and_leaves_notes_that_can_be_stored(name, members, round, x, data):
-    available = sorted(data.draw(st.sets(st.sampled_from(range(len(members))), min_size=1)))
-    fleet = replace(view(members, round, per_round=x), available=available)
+def test_any_fleet_gets_distinct_available_devices_and_leaves_notes_that_can_be_stored(name, devices, round, x, data):
+    available = sorted(data.draw(st.sets(st.sampled_from(range(len(devices))), min_size=1)))
+    fleet = replace(view(devices, round, per_round=x), available=available)
     chosen = select(name, fleet)
     assert len(set(chosen)) == len(chosen) and set(chosen) <= set(available)
     assert all(math.isfinite(value) for values in fleet.memory.values() for value in values)
 
 
 @pytest.mark.parametrize(("name", "probed"), list(zip(BASELINES, [0, 0, 6, 4, 0], strict=True)))
-def test_each_baseline_runs_with_no_other_setting_and_its_probing_is_billed(name, probed, tmp_path):
-    summary = play_tiny(tmp_path, {"selection.strategy": name})
-    billed = [row for row in read_csv(tmp_path / "ledger.csv") if row["activity"] == "evaluation"]
-    assert len(billed) == 4 * probed and all(float(row["grams"]) > 0 for row in billed)
+def test_each_baseline_runs_with_no_other_setting_and_its_probing_is_recorded(name, probed, tmp_path):
+    summary = run_tiny(tmp_path, {"selection.strategy": name})
+    counted = [row for row in read_csv(tmp_path / "ledger.csv") if row["activity"] == "evaluation"]
+    assert len(counted) == 4 * probed and all(float(row["grams"]) > 0 for row in counted)
     assert sum(summary.selections.values()) == (16 if name == "cefl" else 8)
     assert any("reconstruction" in note for note in summary.notes) == (name == "cefl")

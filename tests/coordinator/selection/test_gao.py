@@ -4,13 +4,12 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from coordinator.selection._settings import Selection
-from coordinator.strategy import FleetView, load_strategy
+from lowtide_coordinator.config.selection import Selection
+from lowtide_coordinator.selection.base import FleetView, load_strategy
 from lowtide_core.errors import Refused
-from tests.support import play_tiny, read_csv
+from tests.support import read_csv, run_tiny
 
 
 def schedule(name, costs, rounds, per_round, floor=1, cap=20, available=None):
@@ -65,7 +64,7 @@ W1 = {
 def test_the_three_phones_emit_the_worked_grams_whatever_the_split(tmp_path):
     schedules = []
     for partition in ("iid", "labels", "dirichlet"):
-        summary = play_tiny(tmp_path / partition, W1 | {"data.partition": partition}, "rehearsal")
+        summary = run_tiny(tmp_path / partition, W1 | {"data.partition": partition}, "dry-run")
         assert summary.grams["training"] == pytest.approx(0.868719, abs=5e-7)
         assert summary.grams["training"] / (1 - summary.training_saved) == pytest.approx(1.167544, abs=5e-7)
         assert list(summary.sources["training"]) == ["replayed"]
@@ -76,7 +75,7 @@ def test_the_three_phones_emit_the_worked_grams_whatever_the_split(tmp_path):
     assert float(first["grams"]) == pytest.approx(6.01785e-4, rel=1e-9)
 
 
-def test_ca_cs_has_no_fairness_rule_and_breaks_ties_by_place():
+def test_ca_cs_has_no_fairness_rule_and_breaks_ties_by_index():
     assert schedule("ca-cs", [2, 1, 2, 1, 2], 30, 3) == [[0, 1, 3]] * 30
 
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from coordinator.selection import planned
-from coordinator.selection._cheapest import Problem, cheapest
-from coordinator.selection._settings import Selection
-from coordinator.strategy import FleetView, Traffic, load_strategy
-from lowtide_core.carbon.link import Link
+from lowtide_coordinator.config.selection import Selection
+from lowtide_coordinator.selection import planned
+from lowtide_coordinator.selection.base import FleetView, Traffic, load_strategy
+from lowtide_coordinator.selection.support.solver import Problem, cheapest
+from lowtide_core.accounting.link import Link
 from lowtide_core.protocol.messages import Details
 from tests.support.simulation import World
 
@@ -30,10 +30,10 @@ def schedule(devices, settings, strategy="planned", traffic=None, before=lambda 
     for round in range(rounds):
         before(round)
         grams = [device.estimate(round) for device in devices]
-        available = [slot for slot, g in enumerate(grams) if math.isfinite(g)]
+        available = [device_index for device_index, g in enumerate(grams) if math.isfinite(g)]
         fleet = FleetView(round, rounds, 0, settings, available, grams, times, frozenset(rows[-1]), devices)
         rows.append(sorted(load_strategy(strategy).select(replace(fleet, memory=memory, traffic=traffic))))
-        times = [count + (slot in rows[-1]) for slot, count in enumerate(times)]
+        times = [count + (device_index in rows[-1]) for device_index, count in enumerate(times)]
     return rows[1:]
 
 
@@ -42,7 +42,7 @@ def fleet_of(grams):
 
 
 def is_fair(rows, devices, settings):
-    counts = [sum(slot in row for row in rows) for slot in range(devices)]
+    counts = [sum(device_index in row for row in rows) for device_index in range(devices)]
     return (
         all(len(row) == settings.per_round for row in rows)
         and not any(set(one) & set(other) for one, other in itertools.pairwise(rows))
@@ -51,7 +51,7 @@ def is_fair(rows, devices, settings):
 
 
 def cost(rows, grams):
-    return sum(grams[slot][round] for round, row in enumerate(rows) for slot in row)
+    return sum(grams[device_index][round] for round, row in enumerate(rows) for device_index in row)
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_traffic_can_outweigh_cheaper_training(count_traffic, up, down, chosen):
         return Device([joules * 500 / 3.6e6], Details("", joules, 1, link, "", "", ()))
 
     devices = [sharing(1, Link("own", up, down)), sharing(2, Link("wifi", 100, 100))]
-    server = SimpleNamespace(pue=1.5, outlook=SimpleNamespace(forecast=lambda round: 500.0))
+    server = SimpleNamespace(pue=1.5, intensity=SimpleNamespace(forecast=lambda round: 500.0))
     settings = Selection(per_round=1, min_selections=0, count_traffic=count_traffic)
     assert schedule(devices, settings, traffic=Traffic(1000, 1000, server)) == [[chosen]]
 
@@ -169,6 +169,6 @@ def test_after_a_device_dies_the_rest_keep_the_rules_and_rounds_fill_again(tmp_p
     world.crash("device-0")
     rounds = world.run().store.rounds()
     assert not any(set(one.devices) & set(other.devices) for one, other in itertools.pairwise(rounds))
-    assert max(member.trainings for member in world.store.members()) <= 4
+    assert max(device.trainings for device in world.store.devices()) <= 4
     assert sum("device-0" in round.devices for round in rounds[2:]) <= 1
     assert rounds[-1].merged == 2

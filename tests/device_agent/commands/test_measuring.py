@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from device_agent.commands import dispatch
 from lowtide_core.errors import Failed, Refused
-from profiles.library import load_profile
+from lowtide_profiles.library import load_profile
+from tests.support import device_command
 from tests.support.lan import make_testbed
 from tests.support.meters import PHONE_JOULES, install_phone, rapl_zone, write_tree
 
@@ -20,7 +20,7 @@ def command(capsys, tmp_path, monkeypatch):
     (tmp_path / "dump.txt").write_text(DUMP)
 
     def run(*arguments):
-        dispatch("lowtide", arguments)
+        device_command(*arguments)
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in arguments else printed
 
@@ -104,5 +104,5 @@ def test_doctor_and_the_profile_readers_do_not_load_torch(tmp_path):
         ["profile", "list"],
         ["profile", "import", "dump.txt", "--uid", "10123", "--voltage", "4"],
     ]
-    script = f"import sys; from device_agent.commands import dispatch; [dispatch('', c) for c in {commands}]"
+    script = f"import sys; from device_agent.commands import make_app; [make_app('')(c, standalone_mode=False) for c in {commands}]"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], cwd=tmp_path, check=True)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from device_agent.meters import NotPermitted, Place, Unsupported, Window, measure, open_meter
-from device_agent.meters._phone import BatteryState, parse_devices
+from device_agent.meters.support.phone import BatteryState, parse_devices
 from tests.support.lan import eventually
 from tests.support.meters import PHONE_JOULES, Clock, install_phone, manifest
 

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from device_agent.meters import Unreadable, Unsupported, Window, open_meter
-from device_agent.meters._battery import amperes
 from device_agent.meters.power_supply import is_on_charger
+from device_agent.meters.support.battery import amperes
 from device_agent.meters.termux import BatteryStatus
 from tests.support.lan import eventually
 from tests.support.meters import install_printer, install_program, manifest, place_of, write_tree

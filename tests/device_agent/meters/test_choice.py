@@ -1,7 +1,8 @@
 import pytest
 
-from device_agent.gauges import check_meter
-from device_agent.meters import _choice, measure, open_meter
+from device_agent.meters import measure, open_meter
+from device_agent.meters.support import factory as _choice
+from device_agent.meters.support.factory import check_meter
 from lowtide_core.errors import Refused
 from tests.support.meters import place_of, write_tree
 
@@ -49,8 +50,8 @@ def test_a_users_own_meter_is_loaded_from_its_file_with_its_options(tmp_path):
     [
         ("rapll", "Did you mean 'rapl'"),
         ("adb,serail=X", "Did you mean 'serial'"),
-        ("adb,volts=high", "is a number"),
-        ("rapl,shortest_s=nan", "is a number"),
+        ("adb,volts=high", "should be a number"),
+        ("rapl,shortest_s=nan", "should be a number"),
         ("rapl,psys=maybe", "true or false"),
     ],
 )

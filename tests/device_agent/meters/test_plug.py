@@ -1,8 +1,8 @@
 import pytest
 
 from device_agent.meters import NotPermitted, Unreadable, open_meter
-from device_agent.meters._plug_reports import Report, parse_report
 from device_agent.meters.plug import plug_joules
+from device_agent.meters.support.plug_reports import PlugReport, parse_report
 from lowtide_core.errors import Refused
 from tests.support.meters import manifest, tasmota_plug
 
@@ -10,20 +10,20 @@ from tests.support.meters import manifest, tasmota_plug
 @pytest.mark.parametrize(
     ("topic", "payload", "channel", "report"),
     [
-        ("tele/a/SENSOR", '{"ENERGY": {"Power": [3, 4], "Total": 2}}', 1, Report(4, None)),
-        ("tele/a/SENSOR", '{"ENERGY": {"Power": [3, 4], "Total": [1, 2]}}', 1, Report(4, 7.2e6)),
+        ("tele/a/SENSOR", '{"ENERGY": {"Power": [3, 4], "Total": 2}}', 1, PlugReport(4, None)),
+        ("tele/a/SENSOR", '{"ENERGY": {"Power": [3, 4], "Total": [1, 2]}}', 1, PlugReport(4, 7.2e6)),
         (
             "a/status",
             '{"switch:0": {"apower": 1}, "switch:1": {"apower": 2, "aenergy": {"total": 1}}}',
             1,
-            Report(2, 3600),
+            PlugReport(2, 3600),
         ),
-        ("a/events/rpc", '{"params": {"pm1:0": {"aenergy": {"total": 2}}}}', 0, Report(None, 7200)),
-        ("shellies/a/relay/0/power", "4.5", 0, Report(4.5)),
-        ("shellies/a/relay/0/energy", "10", 0, Report(None, 600)),
-        ("tele/a/SENSOR", '{"ENERGY": {"Power": NaN}}', 0, Report()),
-        ("zigbee2mqtt/a", '{"power": null}', 0, Report()),
-        ("a/status", "Offline", 0, Report()),
+        ("a/events/rpc", '{"params": {"pm1:0": {"aenergy": {"total": 2}}}}', 0, PlugReport(None, 7200)),
+        ("shellies/a/relay/0/power", "4.5", 0, PlugReport(4.5)),
+        ("shellies/a/relay/0/energy", "10", 0, PlugReport(None, 600)),
+        ("tele/a/SENSOR", '{"ENERGY": {"Power": NaN}}', 0, PlugReport()),
+        ("zigbee2mqtt/a", '{"power": null}', 0, PlugReport()),
+        ("a/status", "Offline", 0, PlugReport()),
     ],
 )
 def test_each_firmwares_units_are_known(topic, payload, channel, report):

@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from device_agent.meters import Energy, Place, Turn, Unreadable, Window, _window, measure
-from device_agent.meters._polling import integrate
+from device_agent.meters import Energy, MeterLock, Place, Unreadable, Window, measure
+from device_agent.meters.support import window as _window
+from device_agent.meters.support.polling import integrate
 from tests.support.meters import Clock, SteadyMeter
 
 
@@ -60,13 +61,13 @@ def test_work_that_fails_stops_the_meter_and_gives_up_its_turn(meter):
     meter.shared_as = None
     with pytest.raises(ZeroDivisionError):
         measure(meter, lambda: 1 / 0)
-    assert not meter.running and Turn(None).is_free()
+    assert not meter.running and MeterLock(None).is_free()
 
 
 @pytest.mark.parametrize("shared_as", [None, "a socket"])
 def test_a_turn_has_one_holder(shared_as):
-    first, second = Turn(shared_as), Turn(shared_as)
-    assert first.take() and not second.take() and Turn("another socket").is_free()
+    first, second = MeterLock(shared_as), MeterLock(shared_as)
+    assert first.take() and not second.take() and MeterLock("another socket").is_free()
     first.release()
     assert second.is_free()
 

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lowtide.advise.advice import advise
-from lowtide.advise.closed_form import Scenario, bill
+from lowtide.advise.closed_form import Scenario, footprint
 from lowtide.advise.regions import downlink_region, intensity_region, model_size_region, regions
-from lowtide_core.carbon.link import Link
+from lowtide_core.accounting.link import Link
 from lowtide_core.errors import Refused
 
 LINK = Link("own", 10, 50, 100)
@@ -32,15 +31,15 @@ def sized(ratio, **changes):
     ],
 )
 def test_the_ledger_of_each_mode(mode, link, computing_joules, communication_joules, grams):
-    found = bill(MNIST, mode, link)
+    found = footprint(MNIST, mode, link)
     expected = (computing_joules, communication_joules, grams)
     assert (found.computing_joules, found.communication_joules, found.grams) == pytest.approx(expected, rel=1e-12)
 
 
 def test_the_sender_pays():
     clean_server = replace(MNIST, server_grams_per_kwh=0)
-    assert bill(clean_server, "fa-d", LINK).communication_grams == pytest.approx(29 * 20 * 18 / 4000)
-    assert bill(clean_server, "centralized", LINK).computing_grams == 0
+    assert footprint(clean_server, "fa-d", LINK).communication_grams == pytest.approx(29 * 20 * 18 / 4000)
+    assert footprint(clean_server, "centralized", LINK).computing_grams == 0
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_each_break_even_value_makes_the_two_ledgers_equal(rounds, active, neigh
             continue
 
         def costs(at, region=region):
-            return [getattr(bill(at, mode, link), f"{region.cost}_grams") for mode in (region.mode, region.rival)]
+            return [getattr(footprint(at, mode, link), f"{region.cost}_grams") for mode in (region.mode, region.rival)]
 
         ours, theirs = costs(scenario)
         assert region.holds == (ours < theirs * (1 - 1e-9))

@@ -6,7 +6,7 @@ import pytest
 from lowtide.advise.question import Question, answer, parse_size
 from lowtide.advise.text import advice_lines, run_lines
 from lowtide_core.errors import Refused
-from tests.support import ROOT, TINY, lowtide, play_tiny
+from tests.support import ROOT, TINY, lowtide, run_tiny
 
 # Round-robin, so that the schedule is the same on every grid.
 FIXED = {"selection.strategy": "round-robin", "rounds": 6}
@@ -17,7 +17,7 @@ FIXED = {"selection.strategy": "round-robin", "rounds": 6}
 def test_a_real_runs_ledger_agrees_with_the_closed_form_within_two_percent(tmp_path, mode, link):
     settings = FIXED | {"mode": mode, "rounds": 42, "fleet.link": link, "fleet.grids": 900, "server.grid": 300}
     settings |= {"data.samples_per_device": 500, "training.batch_size": 500, "consensus.observe_every": 100}
-    summary = play_tiny(tmp_path, settings, "replay" if link == "wifi" else "rehearsal")
+    summary = run_tiny(tmp_path, settings, "replay" if link == "wifi" else "dry-run")
     options = answer(Question(None, TINY | settings)).advice.options
     (closed,) = (option for option in options if (option.mode, option.link) == (mode, link))
     print(mode, link, f"{summary.grams['total'] / closed.grams - 1:+.2%}")  # the figures in docs/advise.md
@@ -32,7 +32,7 @@ def test_reinforcement_learning_pays_for_its_observations_in_every_round(tmp_pat
     pytest.importorskip("gymnasium")
     settings = FIXED | {"mode": mode, "fleet.grids": 900, "reinforcement.environment": "robot-grid"}
     settings["data.samples_per_device"] = None
-    summary = play_tiny(tmp_path, settings, "rehearsal")
+    summary = run_tiny(tmp_path, settings, "dry-run")
     advice = answer(Question(None, TINY | settings)).advice
     closed = next(option for option in advice.options if option.mode == mode)
     assert advice.scenario.uploads == 6
@@ -52,8 +52,8 @@ def test_reinforcement_learning_pays_for_its_observations_in_every_round(tmp_pat
     ],
 )
 def test_a_repriced_run_equals_a_new_run_with_those_prices(tmp_path, mode, changes):
-    old = play_tiny(tmp_path / "old", FIXED | {"mode": mode}, "rehearsal")
-    new = play_tiny(tmp_path / "new", FIXED | {"mode": mode} | changes, "rehearsal")
+    old = run_tiny(tmp_path / "old", FIXED | {"mode": mode}, "dry-run")
+    new = run_tiny(tmp_path / "new", FIXED | {"mode": mode} | changes, "dry-run")
     run = answer(Question(str(tmp_path / "old"), changes)).run
     assert run.billed_grams["total"] == old.grams["total"]
     # Control messages carry the names of the link and the grid, so their lengths differ a little.
@@ -64,7 +64,7 @@ def test_a_repriced_run_equals_a_new_run_with_those_prices(tmp_path, mode, chang
 
 def test_a_run_is_repriced_for_another_link_after_its_trace_is_gone(tmp_path):
     (trace := tmp_path / "own.csv").write_text("time,value\n2024-01-01T00:00Z,360\n2024-02-01T00:00Z,360\n")
-    summary = play_tiny(tmp_path / "run", FIXED | {"fleet.grids": str(trace)}, "rehearsal")
+    summary = run_tiny(tmp_path / "run", FIXED | {"fleet.grids": str(trace)}, "dry-run")
     trace.unlink()
     found = answer(Question(str(tmp_path / "run"), {"fleet.link": "lte"}))
     assert found.run.grams["upload"] == pytest.approx(summary.grams["upload"] * 100 / 15)
@@ -74,19 +74,19 @@ def test_a_run_is_repriced_for_another_link_after_its_trace_is_gone(tmp_path):
 
 
 def test_a_run_is_repriced_also_where_its_profile_is_gone(tmp_path):
-    profile = shutil.copy(ROOT / "profiles" / "devices" / "pixel-5.toml", tmp_path / "phone.toml")
-    summary = play_tiny(tmp_path / "run", FIXED | {"fleet.profiles": str(profile)}, "rehearsal")
+    profile = shutil.copy(ROOT / "profiles" / "lowtide_profiles" / "devices" / "pixel-5.toml", tmp_path / "phone.toml")
+    summary = run_tiny(tmp_path / "run", FIXED | {"fleet.profiles": str(profile)}, "dry-run")
     profile.unlink()
     found = answer(Question(str(tmp_path / "run"), {"fleet.link": "6tisch"}))
     assert found.run.grams["communication"] == pytest.approx(5 * summary.grams["communication"])
     assert found.advice is None and "phone.toml" in found.problem
 
 
-def test_training_that_a_device_kept_private_stands_as_billed_and_is_said_to(tmp_path):
-    summary = play_tiny(tmp_path, FIXED | {"fleet.share_details": False}, "rehearsal")
+def test_training_that_a_device_kept_private_stands_as_recorded_and_is_said_to(tmp_path):
+    summary = run_tiny(tmp_path, FIXED | {"fleet.share_details": False}, "dry-run")
     run = answer(Question(str(tmp_path), {"fleet.grids": [0]})).run
     assert run.grams["total"] == pytest.approx(summary.grams["training"])
-    assert any(line.startswith("12 row(s) stand as billed") for line in run_lines(run))
+    assert any(line.startswith("12 row(s) stand as recorded") for line in run_lines(run))
 
 
 def test_an_experiment_that_steers_by_losses_gets_advice_without_training():

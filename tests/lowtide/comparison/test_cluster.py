@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import lowtide
-from lowtide.comparison import luggage
-from lowtide.comparison.jobs import Job
-from lowtide_core.carbon.source import Source
+from lowtide.comparison import input_bundle as bundle
+from lowtide.comparison.jobs import CellJob
+from lowtide_core.grid.spec import SignalSpec
+from lowtide_core.runtime.policy import REPLAY
 from tests.support import TINY, tiny
 
 pytest.importorskip("distributed")
@@ -121,7 +122,7 @@ def test_an_address_where_no_scheduler_answers_is_refused(tmp_path):
         lowtide.compare(None, TINY, seeds=1, out=tmp_path, cluster="nonsense://127.0.0.1:1", train=False)
 
 
-def test_luggage_holds_named_files_folders_and_patterns_and_the_cached_data_set(tmp_path, monkeypatch):
+def test_a_bundle_holds_named_files_folders_and_patterns_and_the_cached_data_set(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE", str(tmp_path / "cache"))
     for name in ("cache/mnist/a.gz", "cache/cifar10/b.gz", "files/deep/c.gz", "one/t.csv", "two/t.csv"):
         (tmp_path / name).parent.mkdir(parents=True)
@@ -131,22 +132,22 @@ def test_luggage_holds_named_files_folders_and_patterns_and_the_cached_data_set(
         tiny({"data.dataset": "mnist", "fleet.grids": grids}),
         tiny({"data.dataset": "cifar10", "data.dir": tmp_path / "files"}),
     ]
-    jobs = [Job(experiment, "replay", tmp_path) for experiment in experiments]
-    packed, root = luggage.pack_luggage(jobs), tmp_path / "there"
+    jobs = [CellJob(experiment, REPLAY, tmp_path) for experiment in experiments]
+    packed, root = bundle.bundle_inputs(jobs), tmp_path / "there"
     shutil.rmtree(tmp_path)
-    luggage.unpack(packed.archive, root)
+    bundle.unpack(packed.archive, root)
     cached, named = (packed.relocate(job, root, root) for job in jobs)
 
     first, second, zone = cached.experiment.fleet.grids
     assert first.endswith("t.csv#AU-SA") and zone == "DE"
     assert (root / first.removesuffix("#AU-SA")).read_text() == "one/t.csv"
-    assert [path.read_text() for path in Source.parse(second).files()] == ["two/t.csv"]
+    assert [path.read_text() for path in SignalSpec.parse(second).files()] == ["two/t.csv"]
     assert [path.name for path in cached.cache.glob("*/*")] == ["a.gz"]
     assert (root / named.experiment.data.dir / "deep/c.gz").read_text() == "files/deep/c.gz"
 
 
-def test_luggage_over_the_limit_is_refused_unread(tmp_path):
+def test_a_bundle_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as sparse:
-        sparse.truncate(luggage.MAX_LUGGAGE_BYTES + 1)
+        sparse.truncate(bundle.MAX_BUNDLE_BYTES + 1)
     with pytest.raises(lowtide.Refused, match="over the limit of 2 GB"):
-        luggage.pack({"data": tmp_path})
+        bundle.pack({"data": tmp_path})

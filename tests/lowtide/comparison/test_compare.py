@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import lowtide
 from lowtide.cli import app
-from lowtide.comparison.display import table_lines
+from lowtide.cli.comparison_display import table_lines
 from lowtide_core.locks import locked
-from tests.support import TINY, as_options, play_tiny
+from tests.support import TINY, as_options, run_tiny
 
 STRATEGIES = {"selection.strategy": ["random", "ca-fcs"]}
 
@@ -30,7 +30,7 @@ def compared(tmp_path_factory):
 
 def test_a_cell_is_the_run_that_replay_gives(compared, tmp_path):
     cell = compared.cells[3]
-    alone = play_tiny(tmp_path, {"selection.strategy": "ca-fcs", "seed": 1})
+    alone = run_tiny(tmp_path, {"selection.strategy": "ca-fcs", "seed": 1})
     summary = compared.result(cell).summary
     assert (cell.settings, cell.seed) == ({"selection.strategy": "ca-fcs"}, 1)
     assert (summary.model_sha256, summary.grams["training"]) == (alone.model_sha256, alone.grams["training"])
@@ -78,7 +78,7 @@ def test_a_cell_that_is_refused_fails_or_crashes_stops_no_other(tmp_path):
     assert (tmp_path / "o" / "report.html").is_file()
 
 
-def test_the_same_command_carries_on_a_killed_cell_and_plays_no_finished_one_again(tmp_path):
+def test_the_same_command_resumes_a_killed_cell_and_runs_no_finished_one_again(tmp_path):
     log, fuse = tmp_path / "log", tmp_path / "fuse"
     body = (
         f"if fleet.round == 2 and fleet.seed == 1 and os.path.exists({str(fuse)!r}): os._exit(3)\n"
@@ -92,7 +92,7 @@ def test_the_same_command_carries_on_a_killed_cell_and_plays_no_finished_one_aga
     log.unlink()
     again = lowtide.compare(None, settings, seeds=2, out=tmp_path / "o")
     assert set(log.read_text().split()) == {"1:2", "1:3"}
-    unbroken = play_tiny(tmp_path / "unbroken", settings | {"seed": 1})
+    unbroken = run_tiny(tmp_path / "unbroken", settings | {"seed": 1})
     assert again.result(again.cells[1]).summary.model_sha256 == unbroken.model_sha256
 
 
@@ -121,7 +121,7 @@ def test_a_folder_that_holds_something_else_is_refused_and_left_alone(compared):
 
 @pytest.mark.parametrize(
     ("vary", "message"),
-    [("selection.stratgy=a,b", r"selection\.strategy"), ("model.name=mpl,nn", "mlp"), ("mode=1,2", "string")],
+    [("selection.stratgy=a,b", r"selection\.strategy"), ("model.name=mpl,nn", "mlp"), ("mode=1,2", "should be text")],
 )
 def test_a_grid_in_which_no_cell_can_run_is_refused_before_anything_is_written(vary, message, tmp_path):
     with pytest.raises(lowtide.Refused, match=message):

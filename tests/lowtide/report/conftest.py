@@ -6,12 +6,13 @@ import threading
 import pytest
 from selenium import webdriver
 
-from coordinator.folder import open_folder
-from coordinator.setup import prepare
-from lowtide.comparison.manifest import Cell, Manifest, write_manifest
+from lowtide.comparison.manifest import Cell, ComparisonManifest, write_manifest
 from lowtide.report import write_report
 from lowtide.report.dashboard import Dashboard
-from tests.support import play_tiny, program, tiny
+from lowtide_coordinator.config.resolved import prepare
+from lowtide_coordinator.storage.folder import open_folder
+from lowtide_core.runtime.policy import REPLAY
+from tests.support import program, run_tiny, tiny
 
 QUIET = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--disable-sync"),
@@ -70,7 +71,7 @@ def hostile():
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    play_tiny(folder)
+    run_tiny(folder)
     write_report(folder)
     return folder
 
@@ -78,7 +79,7 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def opened(tmp_path):
     """A run that no device has joined yet."""
-    with open_folder(tmp_path / "opened", prepare(tiny(), "replay")) as folder:
+    with open_folder(tmp_path / "opened", prepare(tiny(), REPLAY)) as folder:
         return folder.path
 
 
@@ -90,8 +91,8 @@ def compared(tmp_path_factory, hostile):
     for strategy in ("ca-cs", "random"):
         for seed in (1, 0):
             cells.append(Cell(f"{strategy}-{seed}", {"selection.strategy": strategy}, seed, "finished"))
-            play_tiny(folder / cells[-1].folder, cells[-1].settings | {"seed": seed})
-    write_manifest(folder, Manifest(1, {"selection.strategy": ["random", "ca-cs", hostile]}, [0, 1], cells))
+            run_tiny(folder / cells[-1].folder, cells[-1].settings | {"seed": seed})
+    write_manifest(folder, ComparisonManifest(1, {"selection.strategy": ["random", "ca-cs", hostile]}, [0, 1], cells))
     write_report(folder)
     return folder
 

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from coordinator.progress import RoundRecord
-from coordinator.summary import Stage
-from lowtide.comparison.spread import Spread
-from lowtide.report import accuracy, drawing, formats, grid, participation, tables
+from lowtide.comparison.outcome import Spread
+from lowtide.report import formats, style, tables
 from lowtide.report.contents import sections
-from lowtide.report.overview import summarise_study
 from lowtide.report.run import Device, GridHours, Trainings, read_run
-from lowtide.report.section import Column, Table
+from lowtide.report.section import Column, ReportTable
+from lowtide.report.sections import accuracy, grid, participation
+from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import Study, Variant
+from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.summary import Stage
 
 MIDNIGHT = datetime(2024, 1, 2, tzinfo=UTC).timestamp()
 
@@ -147,11 +148,11 @@ def test_any_name_can_be_drawn(run, hostile):
     plots = [plot for section in sections(study) for plot in section.plots]
     assert len(first_axes(plots[0]).figure.legends[0].texts) == 2
     for plot in plots[0], plots[3]:
-        assert drawing.draw(plot, with_pdf=True)[1].startswith(b"%PDF")
+        assert style.draw(plot, with_pdf=True)[1].startswith(b"%PDF")
 
 
 def test_a_table_has_one_unit_on_the_page_and_grams_in_its_file():
-    table = Table("", "", [Column("name", "Name"), Column("grams", "Carbon", grams=True)], [])
+    table = ReportTable("", "", [Column("name", "Name"), Column("grams", "Carbon", grams=True)], [])
     table = replace(table, rows=[["@a", Spread(0.0207, 0.00044)], ["b", Spread(0.000528, None)], ["c", None]])
     headings, rows = tables.lay_out(table)
     assert headings[1].text == "Carbon (mg)"

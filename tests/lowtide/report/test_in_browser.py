@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from coordinator.progress import Changes, Progress
-from coordinator.roster import Member
-from coordinator.store import Store
-from tests.support import play_tiny
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.progress import Changes, Progress
+from lowtide_coordinator.storage.store import Store
+from tests.support import run_tiny
 
 WIDTHS = pytest.mark.parametrize("width", [1280, 360])
 
@@ -55,7 +55,7 @@ def test_the_dashboard_follows_a_run_from_before_its_start_without_a_reload(brow
     server = serve(tmp_path / "run")
     browser.open(server.url, width)
     assert "Waiting for a run to start" in browser.text()
-    play_tiny(tmp_path / "run")
+    run_tiny(tmp_path / "run")
     wait_until(lambda: "Finished after 4 of 4 rounds" in browser.text("#fleet"))
     wait_until(lambda: "Total carbon" in (text := browser.text()) and "unfinished" not in text)
     check_layout(browser, width)
@@ -63,14 +63,14 @@ def test_the_dashboard_follows_a_run_from_before_its_start_without_a_reload(brow
 
 
 def test_the_dashboard_shows_each_devices_state_and_keeps_what_the_reader_opened(browser, serve, opened, hostile):
-    members = [
-        Member(0, "pi", awake=True, asked=0, began=0),
-        Member(1, "dozer", lease_s=60.0),
-        Member(2, "slow", absent=True, asked=0, began=0),
-        Member(3, "gone", absent=True, problem=hostile),
+    devices = [
+        DeviceRecord(0, "pi", "awake", "active", selected_in=0, began_in=0),
+        DeviceRecord(1, "dozer", "asleep", "active", lease_s=60.0),
+        DeviceRecord(2, "slow", "offline", "late", selected_in=0, began_in=0),
+        DeviceRecord(3, "gone", "offline", "late", problem=hostile),
     ]
     store = Store(opened / "run.sqlite", resumable=True)
-    store.apply(Changes(members, [], None, []))
+    store.apply(Changes(devices, [], None, []))
     server = serve(opened)
     browser.open(server.url, 360)
     for name, state in {"pi": "training", "dozer": "asleep", "slow": "late", "gone": "offline"}.items():
@@ -78,7 +78,7 @@ def test_the_dashboard_shows_each_devices_state_and_keeps_what_the_reader_opened
     assert hostile in browser.text(".devices .offline") and "4 of 6 devices" in browser.text("#fleet")
 
     browser.ask("document.getElementById('states').open = false")
-    store.apply(Changes([Member(0, "pi", lease_s=60.0)], [], Progress("run", round=1), []))
+    store.apply(Changes([DeviceRecord(0, "pi", "asleep", "active")], [], Progress("run", round=1), []))
     wait_until(lambda: browser.text(".totals .asleep") == "2 asleep")
     assert not browser.ask("document.getElementById('states').open") and browser.complaints() == []
     store.close()

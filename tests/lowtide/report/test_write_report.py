@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from lowtide.cli import app
 from lowtide.report import write_report
 from lowtide_core.errors import Failed, Refused
-from tests.support import play_tiny, read_csv
+from tests.support import read_csv, run_tiny
 
 
 def words(page):
@@ -41,8 +41,8 @@ def test_the_tables_agree_with_the_ledger_and_the_rounds(finished):
     activities = read_csv(finished / "tables" / "carbon-by-activity.csv")
     assert {row["activity"] for row in activities} == {entry["activity"] for entry in ledger}
     for row in activities:
-        billed = sum(float(entry["grams"]) for entry in ledger if entry["activity"] == row["activity"])
-        assert float(row["grams"]) == pytest.approx(billed)
+        counted = sum(float(entry["grams"]) for entry in ledger if entry["activity"] == row["activity"])
+        assert float(row["grams"]) == pytest.approx(counted)
     targets = read_csv(finished / "tables" / "carbon-to-accuracy.csv")
     assert targets
     for row in targets:
@@ -62,7 +62,7 @@ def test_the_record_alone_is_enough_and_the_page_alone_can_be_asked_for(tmp_path
     trace = tmp_path / "site.csv"
     hours = (f"2024-01-{day:02}T{hour:02}:00:00Z,{100 + 10 * hour}" for day in range(1, 9) for hour in range(24))
     trace.write_text("\n".join(["time,grams_per_kwh", *hours]))
-    play_tiny(tmp_path / "run", {"fleet.grids": [str(trace)], "fleet.timezone": "UTC"}, venue="rehearsal")
+    run_tiny(tmp_path / "run", {"fleet.grids": [str(trace)], "fleet.timezone": "UTC"}, kind="dry-run")
     trace.unlink()
     (tmp_path / "moved").mkdir()
     shutil.copy(tmp_path / "run" / "run.sqlite", tmp_path / "moved")
@@ -88,7 +88,7 @@ def test_unknown_rows_are_announced_and_never_shown_as_zero(finished, tmp_path):
 
 
 def test_devices_that_keep_their_details_are_said_to_be_left_out_of_the_grid_plots(tmp_path):
-    play_tiny(tmp_path, {"fleet.share_details": False}, venue="rehearsal")
+    run_tiny(tmp_path, {"fleet.share_details": False}, kind="dry-run")
     page = write_report(tmp_path, figure_files=False)
     assert "The grid and the hours of 6 devices are not in the record" in words(page)
     assert "training-emissions" in figures(page) and "grid-by-hour" not in figures(page)
@@ -106,7 +106,7 @@ def test_devices_that_keep_their_details_are_said_to_be_left_out_of_the_grid_plo
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning:lowtide.report")
 def test_every_kind_of_run_has_a_report(tmp_path, settings, present, absent):
-    play_tiny(tmp_path, settings)
+    run_tiny(tmp_path, settings)
     found = figures(write_report(tmp_path, figure_files=False))
     assert found >= {"accuracy-carbon", *present} and not found & absent
 
@@ -125,8 +125,8 @@ def test_a_comparison_gives_mean_and_deviation_over_seeds_in_the_order_that_was_
     assert figures(compared / "report.html") >= {"accuracy-carbon", "carbon-to-accuracy", "participation-2"}
 
 
-def test_a_comparison_owns_up_to_cells_that_failed_or_were_not_played(compared, hostile):
-    assert "no result from 2 of 6 cells (1 not yet played)" in words(compared / "report.html")
+def test_a_comparison_owns_up_to_cells_that_failed_or_were_not_run(compared, hostile):
+    assert "no result from 2 of 6 cells (1 not yet run)" in words(compared / "report.html")
     (missing,) = read_csv(compared / "tables" / "missing-cells.csv")
     assert missing["why"] == missing["selection.strategy"] == f"'{hostile}"
 
@@ -140,7 +140,7 @@ def test_the_command_prints_where_the_page_is(opened):
     [
         ("notes.txt", "", "holds neither a run"),
         ("run.sqlite", "not a database, " * 10, "cannot be read"),
-        ("comparison.json", '{"format": 1}', "not a Lowtide comparison"),
+        ("comparison.json", '{"format": 1}', "comparison.json: The key 'vary' is missing"),
     ],
 )
 def test_a_folder_that_is_no_run_is_refused_and_left_as_it_was(tmp_path, name, content, cause):

@@ -6,21 +6,21 @@ from datetime import datetime
 import pytest
 from typer.testing import CliRunner
 
-from device_agent.join_file import read_join_file
-from device_agent.site_from_join import open_site, with_full_paths
+from device_agent.config.from_join_file import open_device, with_full_paths
+from device_agent.config.join_file import read_join_file
 from lowtide.cli import app
 from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
-from lowtide_core.carbon.power import read_series
 from lowtide_core.errors import Refused
+from lowtide_core.grid.readers.power import read_series
 from tests.support.lan import make_testbed
 
 NOON = datetime.fromisoformat("2024-01-02T12:00Z").timestamp()
 
 
-def site_of(path, overrides=None):
+def device_of(path, overrides=None):
     home = path.parent / "home"
-    return open_site(with_full_paths(read_join_file(path), path.parent, home, overrides or {}), home)
+    return open_device(with_full_paths(read_join_file(path), path.parent, home, overrides or {}), home)
 
 
 def write_trace(path, day, heading="carbon intensity (g/kWh)"):
@@ -54,31 +54,31 @@ def test_every_option_reaches_the_device_and_files_travel_with_it(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(server)
 
-    site = site_of(device / "pi.join")
-    assert site.signal.actual(NOON, NOON + 3600) == 212
-    assert read_series(site.own.production).mean(NOON, NOON + 3600) == 212_000
-    assert (site.zone.key, site.hours(), site.link.name, site.gauge.name) == ("Asia/Tokyo", (0, 23), "lte", "pixel-5")
-    assert site.allows == {"details", "activations"}
-    assert (site.own.data, site.own.model) == (str(device / "mine"), f"{device / 'net.py'}:build")
-    assert site_of(device / "pi.join", {"data": "device"}).own.data == str(device)
+    config = device_of(device / "pi.join")
+    assert config.signal.actual(NOON, NOON + 3600) == 212
+    assert read_series(config.own.production).mean(NOON, NOON + 3600) == 212_000
+    assert (config.timezone, config.hours(), config.link.name) == ("Asia/Tokyo", (0, 23), "lte")
+    assert (config.estimator.name, config.allows) == ("pixel-5", {"details", "activations"})
+    assert (config.own.data, config.own.model) == (str(device / "mine"), f"{device / 'net.py'}:build")
+    assert device_of(device / "pi.join", {"data": "device"}).own.data == str(device)
 
 
 def test_a_pattern_of_traces_travels_whole(tmp_path):
     for day in (2, 3):
         write_trace(tmp_path / f"day-{day}" / "grid.csv", day)
     make_testbed(tmp_path, "pi", grid=str(tmp_path / "day-*" / "grid.csv"))
-    assert site_of(tmp_path / "pi.join").signal.actual(NOON + 86_400, NOON + 90_000) == 312
+    assert device_of(tmp_path / "pi.join").signal.actual(NOON + 86_400, NOON + 90_000) == 312
 
 
 def test_a_device_shares_nothing_unless_told_to(tmp_path):
     make_testbed(tmp_path, "pi")
-    assert site_of(tmp_path / "pi.join").allows == frozenset()
+    assert device_of(tmp_path / "pi.join").allows == frozenset()
 
 
 def test_missing_data_stops_the_agent_at_its_start(tmp_path):
     make_testbed(tmp_path, "pi", data="photos")
     with pytest.raises(Refused, match="photos is not on this device"):
-        site_of(tmp_path / "pi.join")
+        device_of(tmp_path / "pi.join")
 
 
 @pytest.mark.parametrize(

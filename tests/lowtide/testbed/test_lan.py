@@ -11,16 +11,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.lan_kills import run_with_kills
-from benchmarks.lan_support import DEVICE
-from device_agent.service import serve
-from lowtide.drivers.sitting import Observer
-from lowtide.testbed.brokering import ENGINES, serve_broker
-from lowtide.testbed.coordinating import run_on_testbed
+from benchmarks.lan.kills import run_with_kills
+from benchmarks.lan.support import DEVICE
+from device_agent.runtime.service import serve
+from lowtide.runner.handle import Observer
+from lowtide.testbed.broker import ENGINES, serve_broker
+from lowtide.testbed.coordinator import run_on_testbed
 from lowtide.testbed.enrolment import enroll, revoke
-from lowtide.testbed.status import survey
+from lowtide.testbed.status import read_status
 from lowtide_core.errors import Failed, Refused
-from tests.support import play_tiny, program
+from tests.support import program, run_tiny
 from tests.support.lan import PATIENCE_S, eventually, make_testbed, running_broker
 
 SMALL = {"rounds": 2, "training.epochs": 1, "data.samples_per_device": 20}
@@ -46,7 +46,7 @@ def agents(testbed, *names, host=None, overrides=None):
                 agent.result(PATIENCE_S)
 
 
-class Watcher(Observer):
+class RecordingObserver(Observer):
     def __init__(self, on_round=lambda number: None):
         self.said, self._on_round = [], on_round
 
@@ -58,18 +58,18 @@ class Watcher(Observer):
 
 
 def states(testbed, **options):
-    return {device.name: device.state for device in survey(testbed, **options).devices}
+    return {device.name: device.state for device in read_status(testbed, **options).devices}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_three_devices_play_one_experiment_after_another_to_a_replays_model(tmp_path, engine):
+def test_three_devices_run_one_experiment_after_another_to_a_replays_model(tmp_path, engine):
     testbed = make_testbed(tmp_path, "a", "b", "c", "a.meter")
     with running_broker(testbed, engine), agents(testbed, "a", "b", "c"):
         for seed in (0, 1):
             settings = SMALL | {"seed": seed, "selection.per_round": 3}
             summary, _ = run_on_testbed(testbed, None, settings, None, Observer())
             fleet = {"fleet.devices": 3, "selection.strategy": "round-robin"}
-            assert summary.model_sha256 == play_tiny(tmp_path / f"replay-{seed}", settings | fleet).model_sha256
+            assert summary.model_sha256 == run_tiny(tmp_path / f"replay-{seed}", settings | fleet).model_sha256
             assert summary.selections == {"a": 2, "b": 2, "c": 2}
 
 
@@ -77,15 +77,15 @@ def test_an_agent_waits_for_a_broker_that_is_down_and_has_moved(tmp_path):
     testbed = make_testbed(tmp_path, "a")
     moved = replace(testbed, settings=replace(testbed.settings, host="127.0.0.2"))
     with contextlib.ExitStack() as later, agents(testbed, "a", host="127.0.0.2"):
-        assert "Cannot reach" in survey(moved).broker_problem
+        assert "Cannot reach" in read_status(moved).broker_problem
         with running_broker(moved):
             eventually(lambda: states(moved) == {"a": "online"})
         later.enter_context(running_broker(moved))
         assert run_on_testbed(moved, None, SMALL, None, Observer())[0].status == "finished"
 
 
-def test_a_device_without_the_data_is_sent_its_share_and_one_with_another_model_is_left_out(tmp_path):
-    testbed, watcher = make_testbed(tmp_path, "a", "b"), Watcher()
+def test_a_device_without_the_data_is_sent_its_partition_and_one_with_another_model_is_left_out(tmp_path):
+    testbed, observer = make_testbed(tmp_path, "a", "b"), RecordingObserver()
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "data.npz", x=rng.random((60, 784), np.float32), y=np.arange(60) % 10)
     for name, outputs in (("a", "classes"), ("b", "classes, bias=False")):
@@ -93,9 +93,9 @@ def test_a_device_without_the_data_is_sent_its_share_and_one_with_another_model_
     models = {name: {"model": f"{tmp_path / name}.py:build"} for name in "ab"}
     settings = SMALL | {"data.dataset": str(tmp_path / "data.npz"), "model.name": models["a"]["model"]}
     with running_broker(testbed), agents(testbed, "a", "b", overrides=models):
-        summary, _ = run_on_testbed(testbed, None, settings | {"selection.per_round": 2}, None, watcher)
+        summary, _ = run_on_testbed(testbed, None, settings | {"selection.per_round": 2}, None, observer)
     assert (summary.selections["a"], summary.selections.get("b", 0)) == (2, 0)
-    assert any("b cannot take part" in text and "model differs" in text for text in watcher.said)
+    assert any("b cannot take part" in text and "model differs" in text for text in observer.said)
 
 
 def test_devices_train_on_their_own_files(tmp_path):
@@ -109,21 +109,21 @@ def test_devices_train_on_their_own_files(tmp_path):
     assert (summary.selections, summary.final_accuracy) == ({"a": 2, "b": 2}, 1.0)
 
 
-def test_a_stopped_run_carries_on_although_a_device_was_enrolled_meanwhile(tmp_path):
+def test_a_stopped_run_resumes_although_a_device_was_enrolled_meanwhile(tmp_path):
     testbed, seen = make_testbed(tmp_path, "a", "b"), []
 
     def look_and_stop(number):
         with ThreadPoolExecutor(1) as pool:
-            seen.append(pool.submit(survey, testbed).result())
+            seen.append(pool.submit(read_status, testbed).result())
         with pytest.raises(Refused, match="Another coordinator"):
             run_on_testbed(testbed, None, SMALL, tmp_path / "other", Observer())
         raise InterruptedError
 
     with running_broker(testbed), agents(testbed, "a", "b"):
         with pytest.raises(Failed):
-            run_on_testbed(testbed, None, SMALL, None, Watcher(look_and_stop))
+            run_on_testbed(testbed, None, SMALL, None, RecordingObserver(look_and_stop))
         enroll(testbed, "late", tmp_path / "late.join", DEVICE)
-        stopped = survey(testbed, wait_s=0).run
+        stopped = read_status(testbed, wait_s=0).run
         summary, folder = run_on_testbed(testbed, None, SMALL, None, Observer())
     assert (seen[0].run.state, seen[0].run.round, [d.trainings for d in seen[0].devices]) == ("running", 1, [1, 0])
     assert (stopped.state, stopped.folder) == ("stopped", str(folder))
@@ -158,10 +158,10 @@ def test_mosquitto_does_not_outlive_a_killed_command(tmp_path):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as broker:
         try:
             assert "listening" in broker.stderr.readline()
-            assert not survey(testbed).broker_problem
+            assert not read_status(testbed).broker_problem
         finally:
             broker.kill()
-    eventually(lambda: survey(testbed).broker_problem)
+    eventually(lambda: read_status(testbed).broker_problem)
 
 
 def test_killing_each_party_leaves_the_model_of_an_unbroken_run(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from lowtide_core.errors import Refused
-from lowtide_core.learning.split.demand_response import Reduction, read_schedule, required_share
+from lowtide_core.grid.readers.demand_response import Reduction, read_schedule, required_share
 
 FIVE_PM = 1704214800  # date -ud 2024-01-02T17:00Z +%s
 WINDOW = "2024-01-02T17:00Z,2024-01-02T19:00Z"

@@ -1,8 +1,7 @@
 """The figures are those of Frohlich et al. (arXiv 2608.14242), or follow from them. Unlisted cuts are left out."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lowtide_core.learning.split.costs import CutCost, ServerCost
 from lowtide_core.learning.split.policies import Choice, break_even, least_carbon, reduced_by, within_budget
@@ -46,7 +45,7 @@ def test_least_carbon_takes_the_papers_cuts(device, cut):
     assert least_carbon([EARLY, LATE, WHOLE], device, SERVER, bill_idle=True) == Choice(cut)
 
 
-def test_not_billing_the_idle_server_reverses_yorkshire():
+def test_not_counting_the_idle_server_reverses_yorkshire():
     assert grams(WHOLE, 134, bill_idle=False) == pytest.approx(189.4, abs=0.1)
     assert grams(WHOLE, 134) - grams(WHOLE, 134, bill_idle=False) == pytest.approx(68.2, abs=0.1)
     assert least_carbon([EARLY, LATE, WHOLE], 134, SERVER, bill_idle=False) == Choice(8)

@@ -1,0 +1,81 @@
+"""Replays every mode, strategy and recipe here and in another checkout, and compares what they give.
+
+Usage: python benchmarks/against_checkout.py OTHER_CHECKOUT
+
+Models, schedules and every activity but traffic must be the same. Traffic follows the size of the messages.
+"""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+MODES = ("fa-d", "fa", "cfa", "split", "centralized")
+STRATEGIES = "ca-fcs ca-fcs-periodic ca-cs random round-robin planned oort eafl cefl power-of-choice"
+TRAFFIC = ("upload", "download", "peer", "communication", "total")
+SMALL = {"rounds": 8, "fleet.devices": 8, "selection.per_round": 3, "training.epochs": 2, "data.samples_per_device": 21}
+VARIANTS = [
+    {"aggregation.optimizer": "adam", "compression.upload": "top-k:0.1", "compression.download": "half"},
+    {"model.name": "resnet18", "rounds": 3, "training.epochs": 1, "compression.upload": "blocks:4"},
+    {"model.name": "lenet", "split.cut": 1, "compression.upload": "rotated:3", "data.partition": "dirichlet"},
+    {"reinforcement.environment": "robot-grid", "reinforcement.steps": 60, "data.samples_per_device": None},
+    {"data.stages": ["sample", "sample"], "data.stage_rounds": 3, "fleet.share_details": False},
+    {"stop.grams": 0.3, "data.validation": 0.1, "fleet.grids": ["GB", "DE"], "fleet.link": "lte"},
+]
+
+
+def cases():
+    for mode, strategy, recipe in itertools.product(MODES, STRATEGIES.split(), ("plain", "frugal")):
+        yield {"mode": mode, "selection.strategy": strategy, "recipe": recipe}
+    for mode, variant in itertools.product(MODES, VARIANTS):
+        yield {"mode": mode} | variant
+
+
+def replay_all():
+    import lowtide
+
+    results = {}
+    for case, train in itertools.product(cases(), (True, False)):
+        settings = {key: value for key, value in (SMALL | case).items() if value is not None}
+        with tempfile.TemporaryDirectory() as out:
+            try:
+                run = lowtide.replay(None, settings, out=out, workers=1, train=train)
+            except lowtide.Refused:
+                continue
+            rounds = [(r.devices, r.accuracy, r.loss, r.merged, r.flags) for r in run.rounds]
+            results[f"{case} {train=}"] = [run.summary.model_sha256, rounds, run.summary.grams]
+    return results
+
+
+def replay_in(checkout):
+    folders = [checkout, *(checkout / name for name in ("coordinator", "broker", "profiles"))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders[: 1 if is_flat(checkout) else 4]))}
+    return json.loads(subprocess.run([sys.executable, __file__], env=environment, stdout=subprocess.PIPE).stdout)
+
+
+def is_flat(checkout):
+    return (checkout / "coordinator" / "__init__.py").exists()
+
+
+def compare(before, after):
+    differing, traffic = sorted(before.keys() ^ after.keys()), {}
+    for case in before.keys() & after.keys():
+        (*old, old_grams), (*new, new_grams) = before[case], after[case]
+        if old != new or any(abs(new_grams[k] - g) > 1e-9 * g for k, g in old_grams.items() if k not in TRAFFIC):
+            differing.append(case)
+        traffic[case] = abs(new_grams["total"] / (old_grams["total"] or 1) - 1)
+    print(*differing, f"{len(after)} runs, {len(differing)} differ.", sep="\n")
+    ordered = sorted(traffic, key=traffic.get)
+    print(f"Traffic moves the total by {traffic[ordered[len(ordered) // 2]]:.3%} in the median run,")
+    print(f"and by {traffic[ordered[-1]]:.3%} at most: {ordered[-1]}")
+    return bool(differing)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        print(json.dumps(replay_all()))
+    else:
+        sys.exit(compare(replay_in(Path(sys.argv[1]).resolve()), replay_in(Path(__file__).parents[1])))

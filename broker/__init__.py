@@ -1,1 +1,0 @@
-"""The MQTT broker, its credentials and its topic access rules."""

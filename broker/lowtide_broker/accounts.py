@@ -1,0 +1,57 @@
+"""Who is enrolled. The file is in Mosquitto's password format, and both brokers read it as it changes."""
+
+import base64
+import functools
+import hashlib
+import hmac
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowtide_core.files import write_atomically
+
+_ITERATIONS = 101  # Mosquitto's own. Tokens are random and long, so more would only stall the broker.
+_SALT_BYTES = 12
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """Writers must take turns; readers need not."""
+
+    path: Path
+
+    def digests(self) -> Mapping[str, str]:
+        return _parse(self.path.read_text(encoding="utf-8"))
+
+    def admits(self, username: str, token: str) -> bool:
+        digest = self.digests().get(username)
+        if digest is None:
+            return False
+        return hmac.compare_digest(digest, _digest(token, base64.b64decode(digest.split("$")[3])))
+
+    def add(self, tokens: Mapping[str, str]) -> None:
+        """A name that is there already gets the new token."""
+        known = self.digests() if self.path.exists() else {}
+        self._write({**known, **{name: _digest(t, secrets.token_bytes(_SALT_BYTES)) for name, t in tokens.items()}})
+
+    def remove(self, *usernames: str) -> None:
+        self._write({name: digest for name, digest in self.digests().items() if name not in usernames})
+
+    def _write(self, digests: Mapping[str, str]) -> None:
+        write_atomically(self.path, format_value(digests).encode(), durable=True, mode=0o600)
+
+
+def format_value(digests: Mapping[str, str]) -> str:
+    return "".join(f"{name}:{digest}\n" for name, digest in digests.items())
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(text: str) -> Mapping[str, str]:
+    rows = (line.strip().partition(":") for line in text.splitlines())
+    return {name: digest for name, _, digest in rows if digest.count("$") == 4}
+
+
+def _digest(token: str, salt: bytes) -> str:
+    key = hashlib.pbkdf2_hmac("sha512", token.encode(), salt, _ITERATIONS)
+    return f"$7${_ITERATIONS}${base64.b64encode(salt).decode()}${base64.b64encode(key).decode()}"

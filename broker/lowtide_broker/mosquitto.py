@@ -1,0 +1,123 @@
+"""Runs Mosquitto as a child process, configured from the same accounts and rules as the embedded broker."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from lowtide_broker import RunningBroker
+from lowtide_broker.access import rights_of
+from lowtide_broker.accounts import Accounts, format_value
+from lowtide_broker.client_socket import MAX_BACKLOG_BYTES
+from lowtide_core.errors import Refused, require
+from lowtide_core.files import write_atomically
+from lowtide_core.limits import MAX_PACKET_BYTES
+
+# Mosquitto takes the shell's place. A subshell stops it once our end of its input closes, as it does even if we
+# are killed: an orphan would hold the port, and never hear of a revocation.
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@"'
+_SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
+_STOP_S = 10.0
+
+
+def access_list(usernames: Iterable[str]) -> str:
+    """A block for each user, since a `pattern` line would apply to the staff and the companions too."""
+    lines = []
+    for username in usernames:
+        rights = rights_of(username)
+        lines.append(f"user {username}")
+        lines += [f"topic write {topic}" for topic in rights.publish]
+        lines += [f"topic read {topic}" for topic in rights.receive]
+    return "\n".join(lines) + "\n"
+
+
+def configuration(host: str, port: int) -> str:
+    """Its paths are relative, since Mosquitto's syntax cannot quote every folder's name."""
+    return f"""\
+# Written by `lowtide broker` at each start.
+# Only root heeds this. It would otherwise become a user who cannot read these files.
+user root
+log_dest stderr
+log_timestamp false
+log_type error
+log_type warning
+log_type information
+connection_messages false
+allow_anonymous false
+password_file passwords
+acl_file acl
+set_tcp_nodelay true
+sys_interval 0
+persistent_client_expiration 1h
+max_packet_size {MAX_PACKET_BYTES}
+max_queued_messages 1000000
+max_queued_bytes {MAX_BACKLOG_BYTES}
+listener {port} {host}
+certfile broker.pem
+keyfile broker.pem
+tls_version tlsv1.3
+use_username_as_clientid true
+"""
+
+
+@contextlib.contextmanager
+def mosquitto_broker(
+    accounts: Accounts, host: str, port: int, broker_pem: Path, folder: Path, notify: Callable[[str], None]
+) -> Iterator[RunningBroker]:
+    """`folder` takes Mosquitto's own files, and `notify` its warnings."""
+    program = shutil.which("mosquitto", path=os.pathsep.join([*os.get_exec_path(), *_SYSTEM_FOLDERS]))
+    require(program, "Mosquitto is not installed. Install it (apt install mosquitto), or use --engine amqtt.")
+    require(os.name == "posix", "Mosquitto cannot reload its accounts on this system. Use --engine amqtt.")
+
+    def write(name: str, text: str) -> None:
+        write_atomically(folder / name, text.encode(), mode=0o600)
+
+    def write_accounts() -> None:
+        digests = accounts.digests()
+        write("acl", access_list(digests))
+        write("passwords", format_value(digests))
+
+    def reload() -> None:
+        write_accounts()
+        child.send_signal(signal.SIGHUP)
+
+    folder.mkdir(mode=0o700, exist_ok=True)
+    write("mosquitto.conf", configuration(host, port))
+    write("broker.pem", broker_pem.read_text())
+    write_accounts()
+    command = ["/bin/sh", "-c", _TETHER, "sh", str(program), "-c", "mosquitto.conf"]
+    with subprocess.Popen(
+        command, cwd=folder, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace", start_new_session=True
+    ) as child:
+        assert child.stderr is not None
+        relay = threading.Thread(target=_relay, args=(child.stderr, notify), daemon=True)
+        try:
+            _await_start(child.stderr, f"{host}:{port}")
+            relay.start()
+            yield RunningBroker(port, reload, lambda: child.poll() is None)
+        finally:
+            child.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_STOP_S)
+            child.kill()
+            if relay.is_alive():
+                relay.join()
+
+
+def _await_start(log: Iterable[str], address: str) -> None:
+    last = ""
+    for line in log:
+        if line.rstrip().endswith(" running"):
+            return
+        last = line.strip().removeprefix("Error: ")
+    raise Refused(f"The broker cannot listen on {address}: {last}")
+
+
+def _relay(log: Iterable[str], notify: Callable[[str], None]) -> None:
+    for line in log:
+        if line.startswith(("Error", "Warning", "Outgoing messages")):
+            notify(f"Mosquitto: {line.strip()}")

@@ -1,0 +1,1 @@
+"""The global model, and the updates that are merged into it."""

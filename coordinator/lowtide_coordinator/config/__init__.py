@@ -1,0 +1,1 @@
+"""The experiment: its settings, and what they resolve to."""

@@ -1,0 +1,176 @@
+"""The experiment file, as records. Every key has a default; docs/reference/experiment.md explains them."""
+
+import math
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from typing import Literal
+
+from lowtide_coordinator.config.selection import Selection
+from lowtide_core.compression.codecs import Compression
+from lowtide_core.data.settings import Data
+from lowtide_core.errors import require
+from lowtide_core.file_ref import CodeOrName, TraceFile
+from lowtide_core.grid.clock import parse_duration, time_zone
+from lowtide_core.grid.signal import Basis
+from lowtide_core.learning.algorithms.fedavg import Aggregation
+from lowtide_core.learning.consensus import Consensus
+from lowtide_core.learning.settings import Model, Reinforcement, TaskConfig, Training
+from lowtide_core.learning.split.protocol import CutPolicy
+from lowtide_core.limits import MAX_DEVICES, MAX_ROUNDS
+from lowtide_profiles.grids import GridOrName
+from lowtide_profiles.library import ProfileOrName
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The devices of `run` and `replay`. A live testbed takes their count, and assumes the link and the
+    profiles where a device keeps its own private."""
+
+    devices: int = 12
+    profiles: tuple[ProfileOrName, ...] = ("pixel-5", "pixel-7a", "pixel-8a")
+    grids: tuple[GridOrName | float, ...] = ("AU-NSW",)
+    basis: Basis | None = None  # default: direct if every grid has it
+    timezone: str | None = None  # default: each zone's own
+    daytime_share: float = 0.3
+    window_hours: int = 1
+    link: str = "wifi"
+    fixed_share: float | None = None  # overrides each profile's
+    meter: CodeOrName | None = None  # `run` only; default: the profiles give the energy
+    share_details: bool = True
+
+    def __post_init__(self) -> None:
+        require(1 <= self.devices <= MAX_DEVICES, f"devices must be from 1 to {MAX_DEVICES}.")
+        require(self.profiles and self.grids, "profiles and grids each need at least one entry.")
+        require(0 <= self.daytime_share <= 1, "daytime_share is a share, from 0 to 1.")
+        require(1 <= self.window_hours <= 24, "window_hours must be from 1 to 24.")
+        require(0 <= (self.fixed_share or 0) <= 1, "fixed_share is a share, from 0 to 1.")
+        if self.timezone is not None:
+            time_zone(self.timezone)
+
+
+@dataclass(frozen=True)
+class Server:
+    """The experiment's `[server]` table."""
+
+    grid: GridOrName | float | None = None  # default: the fleet's first
+    pue: float = 1.5
+    phi: float = 0.22  # a device's energy for a round of training, over the server's
+    beta: float = 0.05  # the energy of averaging, over the server's for a round of training
+
+    def __post_init__(self) -> None:
+        require(self.pue >= 1, "pue is at least 1.")
+        require(self.phi > 0 and self.beta >= 0, "phi must be above 0, and beta not below it.")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The experiment's `[clock]` table."""
+
+    start: date | datetime | Literal["wall"] = date(2024, 1, 2)  # in the fleet's time zone, unless it has its own
+    round: str = "1d"
+
+    def __post_init__(self) -> None:
+        parse_duration(self.round)
+        require(self.start == "wall" or 1971 <= self.start.year < 3000, "start is out of range.")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The experiment's `[timing]` table."""
+
+    deadline: str | None = None  # default: 10 minutes on a testbed, the round on the wall clock, else a week
+    quorum: float = 0.5  # of the scheduled updates; with fewer, the round leaves the model as it was
+    join: str = "5m"  # how long the first round waits for the whole fleet
+    horizon: int = 32  # the longest lease, in rounds
+
+    def __post_init__(self) -> None:
+        for duration in (self.deadline or "1s", self.join):
+            parse_duration(duration)
+        require(0 <= self.quorum <= 1, "quorum is a share, from 0 to 1.")
+        require(1 <= self.horizon <= 1000, "horizon must be from 1 to 1000.")
+
+    def quorum_of(self, scheduled: int) -> int:
+        return max(1, math.ceil(self.quorum * scheduled - 1e-9))
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The `[stop]` table: a target on the validation data, or a carbon budget, that ends a run early."""
+
+    loss: float | None = None
+    accuracy: float | None = None
+    grams: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.accuracy is None or 0 < self.accuracy <= 1, "accuracy is a share: above 0, and 1 at most.")
+        require(self.grams is None or self.grams > 0, "grams must be above 0.")
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.loss is not None or self.accuracy is not None
+
+    def target_reached(self, loss: float | None, accuracy: float | None) -> str:
+        """Why to stop, or nothing."""
+        if self.loss is not None and loss is not None and loss <= self.loss:
+            return f"the validation loss reached {self.loss:g}"
+        if self.accuracy is not None and (accuracy or 0) >= self.accuracy:
+            return f"the validation accuracy reached {self.accuracy:g}"
+        return ""
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    """The `[split]` table."""
+
+    cut: int | CutPolicy = "carbon"  # the last block on the device, from 1, or how each device chooses it
+    bill_idle_server: bool = False  # whether the server's wait for the devices counts
+    server_idle_watts: float | None = None  # default: the share of a device's energy that Frohlich et al. found
+    production: TraceFile | None = None  # of on-site power, for the devices of `run` and `replay`
+    demand_response: TraceFile | None = None  # a schedule of reductions, likewise
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.cut, str) or self.cut >= 1, "cut is the last block on the device, counted from 1.")
+        require(0 <= (self.server_idle_watts or 0) <= 1e6, "server_idle_watts must be from 0 to a million.")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Every setting of a run."""
+
+    seed: int = 0
+    rounds: int = 20
+    mode: str = "fa-d"
+    recipe: str = "plain"
+    notes: tuple[str, ...] = ()  # shown with the results
+    data: Data = field(default_factory=Data)
+    model: Model = field(default_factory=Model)
+    training: Training = field(default_factory=Training)
+    selection: Selection = field(default_factory=Selection)
+    aggregation: Aggregation = field(default_factory=Aggregation)
+    compression: Compression = field(default_factory=Compression)
+    fleet: Fleet = field(default_factory=Fleet)
+    server: Server = field(default_factory=Server)
+    clock: Clock = field(default_factory=Clock)
+    timing: Timing = field(default_factory=Timing)
+    stop: Stop = field(default_factory=Stop)
+    consensus: Consensus = field(default_factory=Consensus)
+    split: SplitSettings = field(default_factory=SplitSettings)
+    reinforcement: Reinforcement = field(default_factory=Reinforcement)
+
+    def __post_init__(self) -> None:
+        require(1 <= self.rounds <= MAX_ROUNDS, f"rounds must be from 1 to {MAX_ROUNDS}.")
+        self.data.check_rounds(self.rounds)
+
+        require(
+            self.selection.per_round <= self.fleet.devices,
+            f"selection.per_round is {self.selection.per_round}, but the fleet has {self.fleet.devices} devices. "
+            "Lower it, or raise fleet.devices.",
+        )
+
+    @property
+    def server_grid(self) -> str | float:
+        return self.fleet.grids[0] if self.server.grid is None else self.server.grid
+
+    @property
+    def task_config(self) -> TaskConfig:
+        return TaskConfig(self.seed, self.fleet.devices, self.data, self.model, self.training, self.reinforcement)

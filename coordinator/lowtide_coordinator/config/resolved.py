@@ -1,0 +1,168 @@
+"""An experiment made ready to run. Whatever makes it impossible is refused here, before any training."""
+
+import functools
+import math
+import time
+from dataclasses import dataclass, replace
+from datetime import datetime, time as time_of_day
+from statistics import fmean
+from typing import Self
+
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.modes.base import MODES, Mode
+from lowtide_coordinator.selection.base import Strategy, load_strategy
+from lowtide_core.accounting.accountant import CarbonAccountant
+from lowtide_core.accounting.cost import Cost
+from lowtide_core.accounting.link import Link
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.errors import Refused, require
+from lowtide_core.grid.clock import GridClock, parse_duration, time_zone
+from lowtide_core.grid.round_intensity import RoundIntensity
+from lowtide_core.grid.signal import Signal, Uncovered, format_time
+from lowtide_core.learning.dry_run import DryWorkload, SizeOnlyCodec
+from lowtide_core.learning.workloads import build_workload
+from lowtide_core.learning.workloads.base import Workload
+from lowtide_core.limits import MAX_ESTIMATES, MAX_PAYLOAD_BYTES
+from lowtide_core.protocol.messages import RunConfig
+from lowtide_core.runtime.policy import RunPolicy
+from lowtide_profiles.grids import home_time_zone, open_signals
+from lowtide_profiles.library import load_profile
+from lowtide_profiles.links import load_link
+from lowtide_profiles.profile import Profile
+
+_WEEK_S = 7 * 86_400.0
+
+
+@dataclass(frozen=True)
+class ResolvedExperiment:
+    """An experiment with all that its settings name loaded and checked."""
+
+    experiment: Experiment
+    policy: RunPolicy
+    config: RunConfig
+    workload: Workload
+    codec: UpdateCodec
+    strategy: Strategy
+    mode: type[Mode]
+    signals: dict[str | float, Signal]  # by the setting that names each
+    profiles: tuple[Profile, ...]
+    link: Link
+    deadline_s: float
+    warnings: tuple[str, ...]
+
+    @property
+    def device_names(self) -> list[str]:
+        """Of simulated devices. Real ones have names of their own."""
+        devices = self.experiment.fleet.devices
+        return [f"device-{index:0{len(str(devices - 1))}}" for index in range(devices)]
+
+    @property
+    def grace_s(self) -> float:
+        """How long to wait for an answer that needs no training."""
+        return min(self.deadline_s, self.config.clock.round_s / 10 if self.config.clock.wall else math.inf)
+
+    @functools.cached_property
+    def accountant(self) -> CarbonAccountant:
+        """For the server's grid."""
+        intensity = RoundIntensity.of(self.signals[self.experiment.server_grid], self.config.clock)
+        return CarbonAccountant(intensity, self.config.pue)
+
+    def server_training(self, samples: int) -> Cost:
+        """A round of training on the server, PUE included: a device's energy over phi (Savazzi et al.)."""
+        size, server = self.workload.work_size(samples), self.experiment.server
+        joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.phi
+        return Cost(joules, 0.0, "modelled", "a device's energy over phi", "the server, with its PUE")
+
+    def started_at(self, start: float) -> Self:
+        """The same, for a run whose clock has already been started."""
+        return replace(self, config=replace(self.config, clock=replace(self.config.clock, start=start)))
+
+
+def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
+    fleet, selection, rounds = experiment.fleet, experiment.selection, experiment.rounds
+    mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy)
+    warnings = strategy.check(selection, fleet.devices, rounds) if mode.selects else []
+    _check_needs(experiment, strategy, policy)
+    link, profiles = load_link(fleet.link), tuple(map(load_profile, fleet.profiles))
+    if fleet.fixed_share is not None:
+        profiles = tuple(replace(profile, fixed_share=fleet.fixed_share, fixed_joules=0.0) for profile in profiles)
+
+    signals = open_signals([*(() if policy.real_devices else fleet.grids), experiment.server_grid], fleet.basis)
+    clock = _clock(experiment, next(iter(signals.values())), policy)
+    for signal in signals.values():
+        _check_coverage(signal, clock, rounds)
+
+    workload = build_workload(experiment.task_config, policy)
+    codec = (UpdateCodec if policy.trains else SizeOnlyCodec)(workload.spec, experiment.compression, experiment.seed)
+    workload = workload if policy.trains else DryWorkload(workload)
+    require(codec.model_bytes <= MAX_PAYLOAD_BYTES, f"The model is over the limit of {MAX_PAYLOAD_BYTES} bytes.")
+
+    default_deadline_s = clock.round_s if clock.wall else 600.0 if policy.real_devices else _WEEK_S
+    deadline_s = parse_duration(experiment.timing.deadline) if experiment.timing.deadline else default_deadline_s
+    config = RunConfig(
+        rounds,
+        clock,
+        experiment.mode,
+        workload.config.public(),
+        workload.spec,
+        experiment.compression,
+        experiment.server.pue,
+        sleeps=mode.sleeps,
+        marginal=next((s.info.marginal for s in signals.values() if s.info.origin != "constant"), None),
+        counts_sleep=mode.counts_sleep,
+        horizon=experiment.timing.horizon,
+        lookahead=min(strategy.lookahead(selection, rounds), MAX_ESTIMATES // 2),
+        heartbeat_s=min(120.0, deadline_s / 5),
+        cleanest_hour=selection.cleanest_hour,
+        needs=mode.needs + (("details",) if strategy.needs_details else ()),
+    )
+    notes = (*experiment.notes, *warnings)
+    resolved = ResolvedExperiment(
+        experiment, policy, config, workload, codec, strategy, mode, signals, profiles, link, deadline_s, notes
+    )
+    return replace(resolved, config=replace(config, mode_settings=mode.settings(resolved)))
+
+
+def _check_needs(experiment: Experiment, strategy: Strategy, policy: RunPolicy) -> None:
+    name, stop = experiment.selection.strategy, experiment.stop
+    validates, reader = strategy.needs_validation or stop.needs_validation, "[stop]" if stop.needs_validation else name
+    require(
+        policy.trains or not (strategy.needs_losses or validates),
+        f"--no-train gives no losses or accuracies, which {reader} needs.",
+    )
+    require(
+        not validates or experiment.data.validation > 0,
+        f"{reader} steers by validation data, never by the test set. "
+        "Set some aside, for instance with data.validation = 0.05.",
+    )
+    if strategy.needs_details and not policy.real_devices and not experiment.fleet.share_details:
+        raise Refused(f"The strategy {name} needs each device's details. Set fleet.share_details = true.")
+    require(
+        experiment.fleet.meter is None or (policy.real_time and not policy.real_devices),
+        "fleet.meter is for `lowtide run`: a replay uses profiles, and a testbed's device names its own meter.",
+    )
+
+
+def _clock(experiment: Experiment, first_signal: Signal, policy: RunPolicy) -> GridClock:
+    start, round_s = experiment.clock.start, parse_duration(experiment.clock.round)
+    if start == "wall":
+        return GridClock(float(math.ceil(time.time())), round_s, wall=policy.real_time)
+    zone = time_zone(experiment.fleet.timezone or home_time_zone(first_signal) or "UTC")
+    moment = start if isinstance(start, datetime) else datetime.combine(start, time_of_day())
+    return GridClock(moment.replace(tzinfo=moment.tzinfo or zone).timestamp(), round_s)
+
+
+def _check_coverage(signal: Signal, clock: GridClock, rounds: int) -> None:
+    start, end = clock.stretch(0, rounds)
+    require(end < 32e9, "The run would end after the year 2980. Lower rounds or clock.round.")
+    if signal.info.origin == "service" and not clock.wall:
+        raise Refused(f'{signal.info.label} is a live service, which needs a live run and clock.start = "wall".')
+    if signal.info.origin == "trace":
+        try:
+            signal.actual(start, end)
+            signal.forecast(start, end)
+        except Uncovered as error:
+            raise Refused(
+                f"The run needs grid data from {format_time(start)} to {format_time(end)}, but {error} "
+                "Move clock.start, lower rounds or clock.round, or give a longer trace."
+            ) from error

@@ -1,0 +1,1 @@
+"""What the coordinator knows of each device, and its messages to them."""

@@ -1,0 +1,35 @@
+"""Decides whether a device may sleep, and for how long."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.rounds.pace import Pace
+from lowtide_coordinator.storage.progress import Progress
+from lowtide_core.protocol.messages import Lease, RunConfig
+
+
+@dataclass(frozen=True)
+class LeasePolicy:
+    """MQTT cannot wake a device, so each lease ends before the first round that may need it."""
+
+    config: RunConfig
+    progress: Progress
+    pace: Pace
+    needed_in: Callable[[DeviceRecord, int], int]  # the first round, from the given one on, that may need a device
+
+    def lease_for(self, device: DeviceRecord, now: float) -> Lease | None:
+        """For a device that has no task. None if it should stay awake."""
+        config, progress, number = self.config, self.progress, self.progress.round
+        if progress.ended or not (
+            config.sleeps and device.has_config and device.active and device.valid_until > number
+        ):
+            return None
+        until = self.needed_in(device, max(number, progress.assigned_round + 1))
+        if device.valid_until < config.rounds:  # it must renew its estimates well before they run out
+            until = min(until, max(device.valid_until - config.horizon, number + 1))
+        until = min(until, number + config.horizon + 1)
+        if until <= number and progress.selected is not None:
+            return None
+        seconds = self.pace.sleep_s(until, number, now)
+        return Lease(until, round(seconds, 3)) if seconds else None

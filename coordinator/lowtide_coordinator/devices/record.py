@@ -1,0 +1,195 @@
+"""What the coordinator knows of one device. Only the methods here change it."""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from lowtide_coordinator.devices.states import CONNECTION, PARTICIPATION, Connection, DeviceEvent, Participation
+from lowtide_core.errors import require
+from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, Lease, Task, TaskResult
+
+_ABSURD_GRAMS = 1e15
+
+
+@dataclass(slots=True)
+class LedgerCursor:
+    """How much of a device's ledger the coordinator has. ServerLedger advances it."""
+
+    ledger_id: int = 0
+    received: int = 0  # entries under that id
+    last_training: int = -1  # the latest round whose training is recorded
+    accounted_until: int = 0  # rounds before this are recorded, as work or as sleep
+
+
+@dataclass(slots=True, eq=False)
+class DeviceRecord:
+    """One device of the fleet. The fields that `__init__` takes are stored, and outlast a restart."""
+
+    device_index: int
+    name: str = ""  # empty until a device takes this index
+    connection: Connection = "offline"
+    participation: Participation = "joining"
+    problem: str = ""  # why it cannot take part
+    samples: int = 0
+    details: Details | None = None
+    estimates: Estimates | None = None
+    until: int = 0  # its lease: it is not needed before this round
+    lease_s: float = 0.0
+    selected_in: int = -1  # the latest round for which it was selected
+    began_in: int = -1  # the latest of those in which it began to train
+    trainings: int = 0
+    result: TaskResult | None = None  # accepted, and not yet committed
+    probe: TaskResult | None = None  # likewise
+    latest: TaskResult | None = None  # of its latest committed training
+    ledger: LedgerCursor = field(default_factory=LedgerCursor)
+
+    due: float = field(init=False, default=0.0)  # when its lease ends
+    incarnation: int = field(init=False, default=0)  # of its latest check-in
+    sequence: int = field(init=False, default=0)
+    has_config: bool = field(init=False, default=True)
+    valid_until: int = field(init=False, default=0)  # of its estimates
+    _first: int = field(init=False, default=0)
+    _grams: Sequence[float] = field(init=False, default=())
+
+    def __post_init__(self) -> None:
+        self._index_estimates()
+
+    @property
+    def active(self) -> bool:
+        return self.participation == "active"
+
+    @property
+    def awake(self) -> bool:
+        return self.connection == "awake"
+
+    @property
+    def latest_training(self) -> TaskResult | None:
+        """Unlike `latest`, this counts the open round."""
+        result = self.result
+        return result if result is not None and result.samples and not result.problem else self.latest
+
+    def status(self, round: int) -> Literal["training", "waiting", "asleep", "late", "offline"]:
+        """Both states in one word, for `lowtide status` and the dashboard."""
+        if self.participation == "late":
+            return "late" if self.began_in == self.selected_in >= 0 else "offline"
+        if self.connection == "awake":
+            return "training" if self.began_in == round and self.result is None else "waiting"
+        return self.connection
+
+    def estimate(self, round: int) -> float:
+        index = round - self._first
+        return self._grams[index] if 0 <= index < len(self._grams) else math.nan
+
+    def apply(self, event: DeviceEvent) -> None:
+        self.connection = CONNECTION[self.connection].get(event, self.connection)
+        self.participation = PARTICIPATION[self.participation].get(event, self.participation)
+
+    def on_check_in(self, message: CheckIn, run: str) -> None:
+        self.apply("checks in")
+        self.incarnation, self.sequence, self.has_config = message.incarnation, message.sequence, message.run == run
+        self.until, self.lease_s = 0, 0.0
+
+    def on_progress(self, message: CheckIn) -> None:
+        """Takes in what a check-in says of this run."""
+        self.samples, self.details = message.samples or self.samples, message.details or self.details
+        if message.began_in == self.selected_in:
+            self._count_training()
+        if message.round > self.selected_in:
+            self.apply("catches up")
+
+    def on_problem(self, problem: str) -> None:
+        """An empty one clears the last."""
+        self.problem = problem
+        if problem or self.estimates is not None:
+            self.apply("reports a problem" if problem else "is ready")
+
+    def on_closed(self, trainings: int) -> None:
+        """`trainings` includes those that it began while the coordinator was down."""
+        self.apply("sends its last ledger rows")
+        self.trainings = max(self.trainings, trainings)
+
+    def on_restart(self, now: float) -> None:
+        """The lease is assumed to begin now. A problem is forgotten, since it may have been mended."""
+        self.apply("loses its connection")
+        self.due, self.problem = now + self.lease_s, ""
+
+    def grant(self, lease: Lease, now: float) -> None:
+        self.apply("is given a lease")
+        self.until, self.lease_s, self.due = lease.until, lease.seconds, now + lease.seconds
+
+    def select(self, round: int) -> None:
+        self.selected_in = round
+
+    def result_of(self, task: Task) -> TaskResult | None:
+        result = self.probe if task.kind == PROBE else self.result
+        return result if result is not None and result.key == task.key else None
+
+    def accept(self, result: TaskResult) -> None:
+        if result.kind == PROBE:
+            self.probe = result
+            return
+        self.result = result
+        if result.samples and self.selected_in == result.round:
+            self._count_training()
+
+    def discard_result(self) -> None:
+        self.result = None
+
+    def commit(self) -> None:
+        if (latest := self.latest_training) is not None:
+            self.latest = replace(latest, payload=None)
+        self.result = self.probe = None
+
+    def update_estimates(self, new: Estimates, round: int) -> None:
+        """Lays new estimates over the old, and forgets those before `round`. Ignores them after a gap."""
+        grams = np.frombuffer(new.grams, "<f8")
+        require(not (np.isfinite(grams) & (abs(grams) > _ABSURD_GRAMS)).any(), "an estimate is out of range")
+        old, kept = self.estimates, b""
+        if old is None:  # it owes nothing for the rounds before it joined
+            self.ledger.accounted_until = round
+        if new.first > round:
+            if old is None or not old.first <= round <= new.first <= old.first + len(self._grams):
+                return
+            kept = old.grams[8 * (round - old.first) : 8 * (new.first - old.first)]
+        self.estimates = Estimates(round, new.valid_until, kept + new.grams[8 * max(0, round - new.first) :])
+        self._index_estimates()
+
+    def _count_training(self) -> None:
+        """Once for each round in which it was selected."""
+        if self.selected_in > self.began_in:
+            self.began_in, self.trainings = self.selected_in, self.trainings + 1
+
+    def _index_estimates(self) -> None:
+        if self.estimates is not None:
+            self._first, self.valid_until = self.estimates.first, self.estimates.valid_until
+            self._grams = array("d", np.frombuffer(self.estimates.grams, "<f8").astype(float).tobytes())
+
+
+class DeviceRegistry:
+    """A fleet of a fixed size. Each device keeps the index that it was given, and with it its partition."""
+
+    def __init__(self, size: int, stored: Iterable[DeviceRecord], expected: Sequence[str]) -> None:
+        self.devices = [DeviceRecord(index) for index in range(size)]
+        for device in stored:
+            self.devices[device.device_index] = device
+        self.by_name = {device.name: device for device in self.devices if device.name}
+        self.unsaved: dict[int, DeviceRecord] = {}
+        self._free = [device for device in reversed(self.devices) if not device.name]
+        if len(expected) <= size:  # then indices do not depend on who connects first
+            for name in expected:
+                self.admit(name)
+
+    def admit(self, name: str) -> DeviceRecord | None:
+        """None if the fleet is full."""
+        if name not in self.by_name and self._free:
+            device = self.by_name[name] = self._free.pop()
+            device.name, self.unsaved[device.device_index] = name, device
+        return self.by_name.get(name)
+
+    def typical_samples(self) -> int:
+        counts = [device.samples for device in self.devices if device.samples]
+        return max(1, sum(counts) // max(1, len(counts)))

@@ -1,0 +1,121 @@
+"""The interface of a mode. The round loop knows nothing else of any mode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lowtide_coordinator.accounting import ServerLedger
+from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
+from lowtide_coordinator.storage.progress import Progress, RoundRecord
+from lowtide_core.accounting.link import Direction
+from lowtide_core.plugins import Registry
+from lowtide_core.protocol.messages import Request
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime.blob_store import BlobStore
+from lowtide_core.runtime.calls import Declined
+from lowtide_core.runtime.coroutines import Coroutine, nothing
+from lowtide_core.runtime.machine import Machine
+
+if TYPE_CHECKING:
+    from lowtide_coordinator.aggregation.global_model import GlobalModel
+    from lowtide_coordinator.config.resolved import ResolvedExperiment
+    from lowtide_coordinator.rounds.dispatcher import Dispatcher
+    from lowtide_coordinator.rounds.selector import Selector
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """The parts of the coordinator that a mode works with."""
+
+    machine: Machine
+    resolved: "ResolvedExperiment"
+    progress: Progress
+    registry: DeviceRegistry
+    selector: "Selector"
+    dispatcher: "Dispatcher"
+    model: "GlobalModel"
+    blobs: BlobStore
+    ledger: ServerLedger
+
+    @property
+    def devices(self) -> list[DeviceRecord]:
+        return self.registry.devices
+
+
+@dataclass(frozen=True)
+class Round:
+    """A round's devices, by index."""
+
+    number: int
+    selected: tuple[int, ...]
+    previous: tuple[int, ...]  # selected in the round before
+    active: Sequence[int]  # all that could have been
+
+
+class Transfer(NamedTuple):
+    """Bytes that will cross one device's link."""
+
+    device_index: int
+    direction: Direction
+    size: int
+
+
+class Mode(ABC):
+    """Says who trains, who sends what to whom, and how models merge."""
+
+    sleeps: ClassVar[bool] = True  # whether devices that are not needed disconnect
+    selects: ClassVar[bool] = True  # whether the strategy chooses devices for each round
+    counts_sleep: ClassVar[bool] = True  # whether the ledger has rows for the rounds in which a device does no work
+    needs: ClassVar[tuple[str, ...]] = ()  # what each device's owner must allow
+    runs_offline = False  # whether devices follow the published schedule while the coordinator is down
+
+    def __init__(self, context: ServerContext) -> None:
+        self.context, self.resolved = context, context.resolved
+
+    @classmethod
+    def settings(cls, resolved: "ResolvedExperiment") -> bytes:
+        """Raises Refused if the mode cannot run the experiment, and packs what devices need of its settings."""
+        return b""
+
+    @classmethod
+    def describe(cls, resolved: "ResolvedExperiment") -> dict[str, Any]:
+        """JSON for the run's description, which the mode's section of the report reads."""
+        return {}
+
+    @abstractmethod
+    def step(self) -> Coroutine[RoundRecord | None]:
+        """Advances the model by one round, or returns None having ended the run.
+
+        After a restart in mid-round it is called again, and must assign the same tasks.
+        """
+
+    @abstractmethod
+    def transfers(self, round: Round) -> list[Transfer]:
+        """The payloads that a round sends at most."""
+
+    def server_joules(self, round: Round) -> float:
+        """The server's work in a round, at most."""
+        return 0.0
+
+    def trainers(self, round: Round) -> Sequence[int]:
+        return round.selected
+
+    def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
+        """The first round from `first` on that may need the device. `planned` is the strategy's answer."""
+        return planned
+
+    def finish(self, last_round: int) -> Coroutine[None]:
+        """Puts the model for the user into `context.model`, if it is not there."""
+        yield from nothing()
+
+    def kept_blobs(self, next_round: int) -> set[str]:
+        """The keys of the blobs that the mode needs in later rounds."""
+        return set()
+
+    def answer(self, device_index: int, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
+        """Serves a call from a device that has a task."""
+        raise Declined(f"this mode does not serve '{request.subject}'")
+
+
+MODES: Registry[type[Mode]] = Registry("mode", "lowtide_coordinator.modes", "MODE")

@@ -1,0 +1,1 @@
+"""The round loop, and how it selects devices and dispatches their tasks."""

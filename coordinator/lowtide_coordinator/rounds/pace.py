@@ -1,0 +1,74 @@
+"""When rounds open, and so how long a device that is not needed may sleep."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+_SHORTEST_SLEEP_S = 0.25  # below this, reconnecting costs more than staying
+
+
+class Pace(Protocol):
+    """Says when rounds open, and so how long a device may sleep."""
+
+    def opens_at(self, round: int) -> float: ...
+
+    def sleep_s(self, until: int, round: int, now: float) -> float:
+        """How long to sleep so as to be back for `until`, or 0 to stay awake. `round` is the open one."""
+
+    def opened(self, now: float) -> None: ...
+
+    def closed(self, now: float, working_s: float) -> None:
+        """`working_s` leaves out the wait for sleeping devices, or oversleeping would feed on itself."""
+
+
+@dataclass(frozen=True)
+class FixedPace:
+    """Rounds open at set times: on the wall clock, and on a replay's virtual one."""
+
+    origin: float
+    round_s: float
+    margin_s: float  # for a device to wake and connect
+
+    def opens_at(self, round: int) -> float:
+        return self.origin + round * self.round_s
+
+    def sleep_s(self, until: int, round: int, now: float) -> float:
+        seconds = self.opens_at(until) - self.margin_s - now
+        return seconds if seconds >= _SHORTEST_SLEEP_S else 0.0
+
+    def opened(self, now: float) -> None:
+        """The times are set."""
+
+    def closed(self, now: float, working_s: float) -> None:
+        """The times are set."""
+
+
+@dataclass
+class FreePace:
+    """Each round opens as soon as the last has closed. Devices wake early rather than late."""
+
+    _recent_s: deque[float] = field(default_factory=lambda: deque(maxlen=8))
+    _opened_at: float | None = None
+    _closed: int = 0
+
+    def opens_at(self, round: int) -> float:
+        return -math.inf
+
+    def sleep_s(self, until: int, round: int, now: float) -> float:
+        running_s = 0.0 if self._opened_at is None else now - self._opened_at
+        if not self._recent_s:  # nothing to go by yet
+            return max(2 * _SHORTEST_SLEEP_S, running_s / 2) if until > round + 1 else 0.0
+        round_s = min(self._recent_s)
+        # The first rounds are slowed by imports and downloads, so few rounds vouch for few more.
+        rounds = min(until - round, self._closed**2 + 1)
+        seconds = 0.9 * (rounds * round_s - min(running_s, round_s))
+        return seconds if seconds >= _SHORTEST_SLEEP_S else 0.0
+
+    def opened(self, now: float) -> None:
+        self._opened_at = now
+
+    def closed(self, now: float, working_s: float) -> None:
+        self._recent_s.append(working_s)
+        self._closed += 1
+        self._opened_at = now

@@ -1,0 +1,117 @@
+"""Gets each round its devices: waits for their estimates, runs the strategy, and publishes the schedule."""
+
+import math
+from collections.abc import Callable
+
+from lowtide_coordinator.aggregation.global_model import GlobalModel
+from lowtide_coordinator.devices.manager import DeviceManager
+from lowtide_coordinator.devices.planner import Planner
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.modes.base import Round
+from lowtide_coordinator.rounds.dispatcher import Dispatcher, TaskSpec, gather
+from lowtide_coordinator.selection.base import StrategyState
+from lowtide_core.errors import Failed
+from lowtide_core.grid.clock import parse_duration
+from lowtide_core.limits import MAX_PACKET_BYTES
+from lowtide_core.protocol import topics, wire
+from lowtide_core.protocol.messages import PROBE, Message, Schedule, ScheduleTable, Task
+from lowtide_core.runtime import events
+from lowtide_core.runtime.coroutines import Coroutine, compute, wait
+from lowtide_core.runtime.machine import Machine
+
+
+class Selector:
+    """Selects devices, and stores the choice, so that a restart in mid-round finds the same ones."""
+
+    def __init__(
+        self, machine: Machine, planner: Planner, manager: DeviceManager, dispatcher: Dispatcher, model: GlobalModel
+    ) -> None:
+        self._machine, self._planner, self._manager = machine, planner, manager
+        self._dispatcher, self._model = dispatcher, model
+        self._resolved, self._progress, self._devices = planner.resolved, planner.progress, planner.devices
+
+    def wait_for_fleet(self) -> Coroutine[None]:
+        """Before the first round. Real devices that take too long may join later."""
+        join_s = parse_duration(self._resolved.experiment.timing.join)
+        deadline = self._machine.port.now + join_s if self._resolved.policy.real_devices else math.inf
+        yield from self._manager.wait_for(range(len(self._devices)), lambda d: d.active or d.problem, deadline)
+        if missing := [device.name or "a device not yet enrolled" for device in self._devices if not device.active]:
+            self._machine.notify(f"Going ahead without {', '.join(missing[:10])}, which may join later.")
+        self._progress.fleet_joined, self._progress.unsaved = len(missing) < len(self._devices), True
+        self.publish(with_table=True)
+
+    def open_round(self, worst_case_grams: Callable[[Round], float]) -> Coroutine[Round | None]:
+        """None if the round could overrun the carbon budget, which ends the run."""
+        progress, budget = self._progress, self._resolved.experiment.stop.grams
+        if progress.selected is None:
+            yield from self._wait_for_estimates()
+            selected, state = (yield from self._choose()) if self._resolved.mode.selects else ((), {})
+            progress.unsaved = True
+            if budget is not None and progress.grams + worst_case_grams(self._round(selected)) > budget:
+                progress.ended = f"the next round could overrun the budget of {budget:g} g"
+                return None
+            progress.selected, progress.strategy_state = selected, state
+            for index in selected:
+                self._devices[index].select(progress.round)
+                self._manager.changed(self._devices[index])
+        self._planner.advance()
+        self.publish()
+        return self._round(progress.selected)
+
+    def release_others(self) -> None:
+        """Call it once the round's tasks are assigned: every device without one may now sleep."""
+        self._progress.assigned_round = self._progress.round
+        self._manager.release_idle()
+
+    def publish(self, *, with_table: bool = False) -> None:
+        progress, experiment = self._progress, self._resolved.experiment
+        if with_table:
+            rows = self._resolved.strategy.table(experiment.selection, len(self._devices), experiment.rounds) or []
+            names = tuple(device.name for device in self._devices) if rows else ()
+            self._retain(topics.TABLE, ScheduleTable(progress.run, experiment.rounds, names, tuple(map(tuple, rows))))
+        names = tuple(self._devices[index].name for index in progress.selected or ())
+        self._retain(topics.SCHEDULE, Schedule(progress.run, progress.round, names, bool(progress.ended)))
+
+    def _wait_for_estimates(self) -> Coroutine[None]:
+        """Those that this round needs, from enough devices to make a quorum."""
+        port, devices, manager = self._machine.port, self._devices, self._manager
+        needed = self._resolved.experiment.timing.quorum_of(self._resolved.experiment.selection.per_round)
+
+        def is_ready(device: DeviceRecord) -> bool:
+            return device.valid_until > self._progress.round or not device.active
+
+        while True:
+            if behind := [device for device in devices if not is_ready(device)]:
+                for device in behind:
+                    if device.awake:
+                        manager.instruct(device)
+                deadline = max(port.now, *(device.due for device in behind)) + self._resolved.grace_s
+                for index in (yield from manager.wait_for([d.device_index for d in behind], is_ready, deadline)):
+                    devices[index].apply("misses a deadline")
+                    manager.changed(devices[index])
+            if (active := sum(device.active for device in devices)) >= needed:
+                return
+            if all(device.problem for device in devices):
+                raise Failed(f"No device can take part. {devices[0].name}: {devices[0].problem}")
+            self._machine.notify(f"Waiting for devices: {active} are present, and a round needs {needed}.")
+            while sum(device.active for device in devices) == active:
+                yield from wait(None, port.now + 0.5)
+
+    def _choose(self) -> Coroutine[tuple[tuple[int, ...], StrategyState]]:
+        fleet = self._planner.view()
+        if candidates := self._resolved.strategy.candidates(fleet) if fleet.available else ():
+            version = yield from compute(lambda: self._model.publish(fleet.round))
+            probe = TaskSpec(Task(fleet.round, PROBE, version.payload.ref, scheduled=False), version)
+            probes = dict.fromkeys(map(int, candidates), probe)
+            awake_by = yield from self._dispatcher.assign(probes)
+            yield from gather(self._dispatcher, probes, awake_by + self._resolved.grace_s)
+            fleet = self._planner.view()
+        return self._planner.choose(fleet)
+
+    def _round(self, selected: tuple[int, ...]) -> Round:
+        active = [device.device_index for device in self._devices if device.active]
+        return Round(self._progress.round, selected, self._progress.previous, active)
+
+    def _retain(self, topic: str, message: Message) -> None:
+        if self._machine.port.online and len(packet := wire.encode(message)) < MAX_PACKET_BYTES - 100:
+            self._machine.port.emit(events.Publish(topic, packet, retain=True))

@@ -1,0 +1,130 @@
+"""What a selection strategy is, and what it may look at."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol, TypeAlias
+
+import numpy as np
+
+from lowtide_coordinator.config.selection import Selection
+from lowtide_core import seeds
+from lowtide_core.accounting.accountant import CarbonAccountant
+from lowtide_core.errors import Refused
+from lowtide_core.plugins import Registry
+from lowtide_core.protocol.messages import Details, TaskResult
+
+StrategyState: TypeAlias = dict[str, list[float]]
+
+
+class DeviceView(Protocol):
+    """What a device has told the coordinator."""
+
+    name: str
+    samples: int
+    until: int  # it has been promised sleep before this round
+    details: Details | None  # None unless it shares them
+    latest: TaskResult | None  # of its latest training
+    probe: TaskResult | None  # of this round's probe, if it was a candidate and answered
+
+    def estimate(self, round: int) -> float:
+        """Grams for one training: infinite if it is unavailable then, NaN if it has not said."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one training sends. The device pays for the update, and the server for the model."""
+
+    update_bytes: int
+    model_bytes: int
+    server: CarbonAccountant
+
+
+@dataclass(frozen=True)
+class FleetView:
+    """The fleet as a round opens. A device is its place in the fleet, from 0; ties go to the lower."""
+
+    round: int
+    rounds: int
+    seed: int
+    settings: Selection
+    available: Sequence[int]  # in ascending order
+    grams: Sequence[float]  # each device's estimate for this round
+    times_selected: Sequence[int]  # trainings that each was asked for and began
+    previous: frozenset[int]  # selected in the round before
+    devices: Sequence[DeviceView] = ()
+    validation: Sequence[float] = ()  # the latest accuracies on the validation set, oldest first
+    memory: StrategyState = field(default_factory=dict)  # the strategy's own notes, kept from round to round
+    traffic: Traffic | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.grams)
+
+    @property
+    def per_round(self) -> int:
+        return self.settings.per_round
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        return seeds.stream(self.seed, "selection", self.round)
+
+    def draw(self, devices: Sequence[int], count: int) -> list[int]:
+        """Up to `count` of them, uniformly."""
+        return [devices[i] for i in self.rng.choice(len(devices), min(count, len(devices)), replace=False)]
+
+
+class Strategy:
+    """Keeps no state but `fleet.memory`, so that a run can resume and a round can be tried ahead of time."""
+
+    # Whether the choice follows from estimates and counts alone. Only then can devices sleep for many rounds.
+    foreseeable: ClassVar[bool] = False
+    needs_details: ClassVar[bool] = False
+    needs_losses: ClassVar[bool] = False
+    needs_validation: ClassVar[bool] = False
+    caveat: ClassVar[str] = ""  # shown wherever its results are
+
+    @property
+    def probes(self) -> bool:
+        return type(self).candidates is not Strategy.candidates
+
+    def check(self, settings: Selection, devices: int, rounds: int) -> list[str]:
+        """Raises Refused for a setting that cannot work, and returns warnings."""
+        return []
+
+    def lookahead(self, settings: Selection, rounds: int) -> int:
+        """How many rounds past the present one it reads estimates for."""
+        return 0
+
+    def table(self, settings: Selection, devices: int, rounds: int) -> list[list[int]] | None:
+        """Its whole schedule, if that is fixed from the start. Round t takes row t modulo their number."""
+        return None
+
+    def candidates(self, fleet: FleetView) -> Sequence[int]:
+        """Devices that must evaluate the present model before `select`. The ledger counts that."""
+        return ()
+
+    def select(self, fleet: FleetView) -> Sequence[int]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Function(Strategy):
+    function: Callable[[FleetView], Sequence[int]]
+
+    def select(self, fleet: FleetView) -> Sequence[int]:
+        return self.function(fleet)
+
+
+STRATEGIES: Registry[object] = Registry("strategy", "lowtide_coordinator.selection", "STRATEGY", "lowtide.strategies")
+
+
+def load_strategy(name: str) -> Strategy:
+    found = STRATEGIES.load(name)
+    if isinstance(found, type) and issubclass(found, Strategy):
+        return found()
+    if isinstance(found, Strategy):
+        return found
+    if callable(found) and not isinstance(found, type):
+        return _Function(found)
+    raise Refused(f"The strategy {name} is neither a function nor a subclass of lowtide.Strategy.")

@@ -1,0 +1,115 @@
+from collections.abc import Iterable, Sequence
+
+from lowtide_coordinator.accounting import ServerLedger
+from lowtide_coordinator.aggregation.global_model import GlobalModel
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.devices.leases import LeasePolicy
+from lowtide_coordinator.devices.manager import DeviceManager
+from lowtide_coordinator.devices.planner import Planner
+from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
+from lowtide_coordinator.modes.base import Mode, ServerContext
+from lowtide_coordinator.rounds.dispatcher import DeviceDispatcher
+from lowtide_coordinator.rounds.loop import RoundLoop
+from lowtide_coordinator.rounds.pace import Pace
+from lowtide_coordinator.rounds.selector import Selector
+from lowtide_coordinator.storage.progress import Changes, Progress
+from lowtide_core.errors import Refused
+from lowtide_core.learning.algorithms.fedavg import FedAvg
+from lowtide_core.learning.workloads.base import SendsPartitions
+from lowtide_core.protocol import topics, wire
+from lowtide_core.protocol.messages import PARTITION, CheckIn, Discover, LastWill, Message, Request
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime import events
+from lowtide_core.runtime.blob_store import BlobStore
+from lowtide_core.runtime.calls import Declined
+from lowtide_core.runtime.coroutines import Coroutine, compute
+from lowtide_core.runtime.machine import Machine
+
+
+class Coordinator(Machine):
+    """The coordinator's state machine. `progress` and `stored` come from the store; `expected` names the devices."""
+
+    def __init__(
+        self,
+        resolved: ResolvedExperiment,
+        progress: Progress,
+        stored: Iterable[DeviceRecord],
+        expected: Sequence[str],
+        blobs: BlobStore,
+        pace: Pace,
+    ) -> None:
+        progress.incarnation += 1
+        self.progress, self._resolved, self._pace = progress, resolved, pace
+        self.registry = registry = DeviceRegistry(resolved.experiment.fleet.devices, stored, expected)
+        self._ledger = ledger = ServerLedger(registry, resolved.accountant, resolved.link)
+        super().__init__(topics.COORDINATOR, progress.incarnation, ledger.count_bytes)
+
+        def needed_in(device: DeviceRecord, first: int) -> int:
+            return self.mode.needed_in(device, first, planner.next_turn(device.device_index, first))
+
+        algorithm = FedAvg(resolved.experiment.aggregation)
+        self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round)
+        planner = Planner(resolved, registry.devices, progress)
+        leases = LeasePolicy(resolved.config, progress, pace, needed_in)
+        self._manager = DeviceManager(self, resolved, ledger, leases)
+        dispatcher = DeviceDispatcher(self, self._manager, registry, blobs)
+        self._selector = selector = Selector(self, planner, self._manager, dispatcher, self.model)
+        context = ServerContext(self, resolved, progress, registry, selector, dispatcher, self.model, blobs, ledger)
+        self.mode: Mode = resolved.mode(context)
+        self._manager.counts_offline_work = self.mode.runs_offline
+        self._loop = RoundLoop(context, self.mode, self._manager, pace)
+
+        self._discover = events.Publish(topics.DISCOVER, wire.encode(Discover(progress.run)))
+        # As a will, a Discover that nobody answers tells the devices at once that the coordinator is down.
+        self.port.emit(events.Connect((topics.up("+"),), self._discover if self.mode.runs_offline else None))
+        self.scheduler.start(self._loop.run())
+
+    def handle(self, event: events.Event, now: float) -> list[events.Action]:
+        if self._resolved.config.clock.wall:
+            self._ledger.instant = self._resolved.config.clock.start + now - self._pace.opens_at(0)
+        return super().handle(event, now)
+
+    def on_connected(self) -> None:
+        self.port.emit(self._discover)
+        self._selector.publish(with_table=True)
+
+    def on_message(self, sender: str, message: Message) -> None:
+        if not topics.is_device_name(sender):
+            self.report_dropped("an unnamed device", "its topic holds no device's name")
+        elif isinstance(message, CheckIn):
+            self._manager.on_check_in(sender, message)
+        elif isinstance(message, LastWill):
+            self._manager.on_last_will(sender, message.incarnation)
+        else:
+            super().on_message(sender, message)
+
+    def on_version_mismatch(self, sender: str, mismatch: wire.VersionMismatch) -> None:
+        super().on_version_mismatch(sender, mismatch)
+        if topics.is_device_name(sender):
+            self._manager.on_version_mismatch(sender, mismatch.advice(sender, self.port.name))
+
+    def answer(self, sender: str, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
+        device = self.registry.by_name.get(sender)
+        if device is None:
+            raise Declined("it has not joined this run")
+        if request.subject == PARTITION:
+            try:
+                partitions = self._resolved.workload.provide(SendsPartitions)
+                return (yield from compute(lambda: partitions.export_partition(device.device_index)))
+            except Refused as error:
+                raise Declined(str(error)) from error
+        task = self._manager.tasks.get(device.device_index)
+        if task is None or task.round != request.round:
+            raise Declined(f"it has no task in round {request.round}")
+        return (yield from self.mode.answer(device.device_index, request, body))
+
+    def unsaved(self) -> Changes | None:
+        progress, registry, ledger, loop = self.progress, self.registry, self._ledger, self._loop
+        if not (registry.unsaved or ledger.unsaved or progress.unsaved):
+            return None
+        for entry in ledger.unsaved:
+            progress.grams += entry.grams or 0.0
+        devices = list(registry.unsaved.values())
+        changes = Changes(devices, ledger.unsaved, progress if progress.unsaved else None, loop.unsaved)
+        registry.unsaved, ledger.unsaved, progress.unsaved, loop.unsaved = {}, [], False, []
+        return changes

@@ -1,0 +1,89 @@
+"""Describes a run for its record, and tells one experiment from another."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.storage.record import FORMAT, Description
+from lowtide_core import __version__
+from lowtide_core.accounting.units import HOUR_S
+from lowtide_core.file_ref import named_files
+from lowtide_core.files import read_bytes
+from lowtide_core.protocol import records
+from lowtide_core.runtime.policy import POLICIES, RunKind
+from lowtide_core.settings import as_table
+
+# Time-outs may change when a run is resumed, and data may move, without the experiment becoming another.
+_FREE_TO_CHANGE = ("timing.deadline", "timing.join", "data.dir", "notes")
+_MOST_GRID_VALUES = 10_000
+
+
+def describe(resolved: ResolvedExperiment) -> Description:
+    experiment = resolved.experiment
+    hashes = {"model layout": resolved.config.model_spec.fingerprint, "data": resolved.workload.data_sha256()}
+    hashes |= {f"grid {signal.info.label}": signal.info.sha256 for signal in resolved.signals.values()}
+    hashes |= {f"profile {p.name}": hashlib.sha256(records.pack(p)).hexdigest() for p in resolved.profiles}
+    for key, ref, _, paths in named_files(experiment):
+        if ref.hashed:
+            hashes[f"{key} file"] = hashlib.sha256(b"".join(read_bytes(path, 1 << 30) for path in paths)).hexdigest()
+    return Description(
+        FORMAT,
+        resolved.policy.kind,
+        as_table(experiment),
+        {name: digest for name, digest in hashes.items() if digest},
+        [dataclasses.asdict(signal.info) for signal in resolved.signals.values()],
+        resolved.config.clock.start,
+        [*resolved.warnings, *_notes(resolved)],
+        {"python": platform.python_version(), "lowtide": __version__} | {n: version(n) for n in ("torch", "numpy")},
+        resolved.mode.describe(resolved),
+        [experiment.data.first_round(stage) for stage in range(len(experiment.data.stages))],
+    )
+
+
+def differences(stored: Description, wanted: Description) -> list[str]:
+    found = changed_settings(stored, wanted.experiment, wanted.kind)
+    return found or [f"its {name} has changed" for name, h in stored.hashes.items() if wanted.hashes.get(name) != h]
+
+
+def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunKind) -> list[str]:
+    """A key that only the newer experiment has came with an upgrade, and is no difference."""
+    before, after = dict(_flatten(stored.experiment)), dict(_flatten(experiment))
+    return [f"it was made by `lowtide {POLICIES[stored.kind].command}`"] * (stored.kind != kind) + [
+        f"{key} was {json.dumps(value)} and is now {json.dumps(after.get(key))}"
+        for key, value in before.items()
+        if value != after.get(key) and key not in _FREE_TO_CHANGE
+    ]
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
+    yield from (signal.info.describe() for signal in resolved.signals.values() if signal.info.origin != "constant")
+    yield from filter(None, (signal.stale for signal in resolved.signals.values()))
+    yield f"Traffic is modelled from the bytes sent; the link '{resolved.link.name}' is a scenario, not a measurement."
+    if resolved.strategy.caveat:
+        yield resolved.strategy.caveat
+
+
+def grid_hours(resolved: ResolvedExperiment) -> str:
+    """Each grid over the run's span, as JSON, so that a report needs no trace. Services forbid passing theirs on."""
+    start, end = resolved.config.clock.stretch(0, resolved.config.rounds)
+    step_s = HOUR_S * math.ceil((end - start) / HOUR_S / _MOST_GRID_VALUES)
+    spans = [(at, min(at + step_s, end)) for at in np.arange(start, end, step_s).tolist()]
+    grids = [signal for signal in resolved.signals.values() if signal.info.origin != "service"]
+    values = {signal.info.label: [round(signal.actual(*span), 1) for span in spans] for signal in grids}
+    return json.dumps({label: {"start": start, "step_s": step_s, "values": each} for label, each in values.items()})

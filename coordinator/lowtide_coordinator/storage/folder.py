@@ -1,0 +1,119 @@
+"""A run is a folder. The same command on the same folder resumes it; any other is refused."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import secrets
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import safetensors.numpy
+
+from lowtide_coordinator.aggregation.global_model import GlobalModel
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.storage.description import describe, differences, grid_hours
+from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
+from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables
+from lowtide_coordinator.storage.progress import Changes
+from lowtide_coordinator.storage.record import DATABASE, Description, Record
+from lowtide_coordinator.storage.store import Store
+from lowtide_coordinator.storage.summary import Summary, summarise
+from lowtide_core.errors import Failed, Refused, require
+from lowtide_core.files import write_atomically
+from lowtide_core.locks import locked
+from lowtide_core.runtime.blob_store import FolderBlobStore, MemoryBlobStore
+
+_OUTPUTS = ("summary.json", "experiment.json", "rounds.csv", "ledger.csv", "model.safetensors", "report.html")
+
+
+class RunFolder:
+    """An open run's database, blobs and exported files."""
+
+    def __init__(self, path: Path, resolved: ResolvedExperiment, store: Store) -> None:
+        self.path, self.store, self.scratch = path, store, path / ".work"  # that is deleted when the run finishes
+        self.blobs = FolderBlobStore(self.scratch / "coordinator") if resolved.policy.trains else MemoryBlobStore()
+        if store.format == 1:
+            upgrade_blobs(self.blobs, resolved.workload.spec)
+            upgrade_tables(store.database, "main")
+        self.resolved = resolved.started_at(store.description().clock_start)
+        self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
+        store.set_value("grid_hours", grid_hours(self.resolved))
+        self._rounds_file = RoundsFile(path / "rounds.csv", store)
+        self._write_json("experiment.json", store.description())
+        self._write_json("summary.json", summarise(store))
+
+    def save(self, changes: Changes) -> None:
+        self.store.apply(changes)
+        for round in changes.rounds:
+            self._rounds_file.append(round)
+            self._note_time()
+
+    def finish(self, model: GlobalModel) -> Summary:
+        if state := self.resolved.workload.export(model.output):
+            content = safetensors.numpy.save(state)
+            write_atomically(self.path / "model.safetensors", content, durable=True)
+            self.store.set_value("model_sha256", hashlib.sha256(content).hexdigest())
+        self._rounds_file.rewrite()
+        write_ledger(self.path / "ledger.csv", self.store)
+        self._note_time()
+        summary = dataclasses.replace(summarise(self.store), status="finished")
+        self._write_json("summary.json", summary)
+        self.store.set_value("exported", 1)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        return summary
+
+    def _note_time(self) -> None:
+        self.store.set_value("seconds", self._seconds_before + time.monotonic() - self._opened_at)
+
+    def _write_json(self, name: str, record: Summary | Description) -> None:
+        write_atomically(self.path / name, json.dumps(dataclasses.asdict(record), indent=2).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder | None]:
+    """Locks the folder, and turns a failure to write into a clear error. None if the run there has finished."""
+    description, database = describe(resolved), path / DATABASE
+    require(not path.is_file(), f"{path} is a file. --out names a folder.")
+    if not database.exists() and (taken := [name for name in _OUTPUTS if (path / name).exists()]):
+        raise Refused(f"{path} holds a {taken[0]} that is not from a Lowtide run. Choose another --out.")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(f"The folder {path} cannot be made: {error.strerror}.") from error
+    try:
+        with locked(path / ".lock", f"Another coordinator is running in {path}. Stop it, or choose another --out."):
+            if database.exists() and _check_same(path, description):
+                yield None
+                return
+            if not (resumable := resolved.policy.trains) or not database.exists():
+                for stale in path.glob(f"{DATABASE}*"):
+                    stale.unlink()
+                Store.create(database, description, secrets.token_hex(4))
+            with Store(database, resumable=resumable) as store:
+                yield RunFolder(path, resolved, store)
+    except (OSError, sqlite3.OperationalError) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise Failed(
+            f"The run in {path} stopped: {cause}. Its committed rounds are intact; once that is mended "
+            "(a full disk, for instance), the same command resumes it."
+        ) from error
+
+
+def is_finished(path: Path) -> bool:
+    try:
+        with Record.open(path) as record:
+            return bool(record.value("exported"))
+    except Refused:
+        return False
+
+
+def _check_same(path: Path, description: Description) -> bool:
+    """Whether the run there has finished."""
+    with Record.open(path) as record:
+        if found := differences(record.description(), description):
+            raise Refused(f"{path} holds another experiment: {'; '.join(found[:4])}. Choose another --out.")
+        return bool(record.value("exported"))

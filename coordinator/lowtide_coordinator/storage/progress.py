@@ -1,0 +1,56 @@
+"""How far a run has come, and the changes to that which the store must record."""
+
+from dataclasses import dataclass, field
+
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.selection.base import StrategyState
+from lowtide_core.accounting.ledger import Entry
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The fields that `__init__` takes are stored, and outlast a restart."""
+
+    run: str  # its id
+    incarnation: int = 0  # counts the coordinator's starts
+    round: int = 0  # the open one; all before it are committed
+    fleet_joined: bool = False  # the wait for devices before the first round is over
+    selected: tuple[int, ...] | None = None  # None until the open round is scheduled
+    previous: tuple[int, ...] = ()
+    strategy_state: StrategyState = field(default_factory=dict)
+    validation: tuple[float, ...] = ()  # the latest accuracies
+    grams: float = 0.0  # in the ledger so far
+    ended: str = ""  # why no further round opens
+    released: bool = False  # the final model is stored, and devices are told to send their last ledger rows
+    finished: bool = False
+
+    assigned_round: int = field(init=False, default=-1)  # the latest whose tasks have been assigned
+    unsaved: bool = field(init=False, default=True)
+
+
+@dataclass(frozen=True)
+class RoundRecord:
+    """One committed round: who was selected, and how good the model then was."""
+
+    round: int
+    devices: tuple[str, ...]
+    merged: int  # updates that reached the model
+    seconds: float
+    grams_estimated: float  # of the selected devices' training
+    grams_random: float  # the same for as many devices drawn at random, in expectation
+    accuracy: float | None = None
+    loss: float | None = None
+    validation_accuracy: float | None = None
+    validation_loss: float | None = None
+    flags: tuple[str, ...] = ()  # such as short, late, absent, dropped, no-quorum
+    metrics: dict[str, float] = field(default_factory=dict)  # the mode's own
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What one event changed. It is stored together or not at all."""
+
+    devices: list[DeviceRecord]
+    entries: list[Entry]
+    progress: Progress | None
+    rounds: list[RoundRecord]

@@ -1,0 +1,162 @@
+"""Reads a run's record. It may be read while the run goes on, by any number of processes."""
+
+import contextlib
+import json
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.migration import upgrade_tables
+from lowtide_coordinator.storage.progress import Progress, RoundRecord
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.errors import Refused, require
+from lowtide_core.protocol import records
+from lowtide_core.protocol.records import Malformed
+from lowtide_core.runtime.policy import RunKind
+
+FORMAT = 2
+DATABASE = "run.sqlite"
+
+_BY_ROUND = """
+SELECT round, total(grams) FILTER (WHERE activity = 'training'), total(grams),
+       total(bytes) FILTER (WHERE activity = 'upload'), total(bytes) FILTER (WHERE activity = 'download'),
+       total(bytes) FILTER (WHERE activity = 'peer')
+FROM ledger WHERE round >= ? AND round < ? GROUP BY round
+"""
+_BY_ORIGIN = "SELECT activity, source, meter, covers, note, count(*), sum(grams) FROM ledger GROUP BY 1, 2, 3, 4, 5"
+_TRAININGS = """
+SELECT round, device, sum(grams), CASE count(joules) WHEN count(grams) THEN sum(joules) END
+FROM ledger WHERE activity = 'training' AND device != '' GROUP BY round, device, attempt
+"""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a run is, fixed when it starts. It is also the run folder's experiment.json."""
+
+    format: int
+    kind: RunKind
+    experiment: dict[str, Any]
+    hashes: dict[str, str]  # of the data, the model's layout, and each trace, profile and file of code
+    grids: list[dict[str, Any]]
+    clock_start: float
+    notes: list[str]
+    versions: dict[str, str]
+    mode_info: dict[str, Any] = field(default_factory=dict)
+    stage_starts: list[int] = field(default_factory=list)  # rounds, in continual learning
+
+
+class RoundTotals(NamedTuple):
+    """The sums of one round's ledger rows."""
+
+    grams_training: float = 0.0
+    grams_total: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    bytes_peer: int = 0
+
+
+class OriginTotals(NamedTuple):
+    """The ledger's rows that were obtained in one and the same way."""
+
+    activity: str
+    source: str
+    meter: str
+    covers: str
+    note: str
+    rows: int
+    grams: float | None
+
+
+class Record:
+    """A run's SQLite database. Every total in the summary, the CSV files and the report is a query here."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        path = folder / DATABASE
+        require(path.is_file(), f"{folder} is not a run's folder: it has no {DATABASE}.")
+        with contextlib.ExitStack() as on_error:
+            database = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
+            on_error.push(record := cls(database))
+            try:
+                if (found := record.format) == 1:
+                    upgrade_tables(database, "temp")
+            except (sqlite3.DatabaseError, Malformed) as error:
+                raise Refused(f"{path} cannot be read: {error}.") from error
+            require(1 <= found <= FORMAT, f"{path} has format {found}, and this Lowtide reads up to {FORMAT}.")
+            on_error.pop_all()
+        return record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.close()
+
+    @property
+    def format(self) -> int:
+        return int(self.database.execute("PRAGMA user_version").fetchone()[0])
+
+    def value(self, key: str) -> Any:
+        row = self.database.execute("SELECT value FROM properties WHERE key = ?", (key,)).fetchone()
+        return None if row is None else row[0]
+
+    def description(self) -> Description:
+        return Description(**json.loads(self.value("description")))
+
+    def progress(self) -> Progress:
+        return records.unpack(self.value("progress"), Progress)
+
+    def devices(self) -> list[DeviceRecord]:
+        rows = self.database.execute("SELECT record FROM devices ORDER BY device_index")
+        return [records.unpack(record, DeviceRecord) for (record,) in rows]
+
+    def rounds(self) -> list[RoundRecord]:
+        rows = self.database.execute("SELECT record FROM committed_rounds ORDER BY round")
+        return [records.unpack(record, RoundRecord) for (record,) in rows]
+
+    def ledger_rows(self) -> Iterator[tuple[Any, ...]]:
+        """In the order of Entry's fields. Far quicker than `ledger` for a large run."""
+        return self.database.execute("SELECT * FROM ledger ORDER BY round, device, activity, attempt, detail")
+
+    def ledger(self) -> Iterator[Entry]:
+        return (Entry(*row) for row in self.ledger_rows())
+
+    def total_grams(self) -> float:
+        return float(self.database.execute("SELECT total(grams) FROM ledger").fetchone()[0])
+
+    def totals_by_round(self, first: int, end: int) -> list[RoundTotals]:
+        rows = self.database.execute(_BY_ROUND, (first, end))
+        found = {round: RoundTotals(training, total, *map(int, sizes)) for round, training, total, *sizes in rows}
+        return [found.get(round, RoundTotals()) for round in range(first, end)]
+
+    def totals_by_origin(self) -> list[OriginTotals]:
+        return [OriginTotals(*row) for row in self.database.execute(_BY_ORIGIN)]
+
+    def totals_by_source(self) -> tuple[dict[tuple[str, str], list[float]], Counter[str], Counter[str]]:
+        """Each row's grams by activity and source, to be summed exactly; then unknown rows, and bytes, by activity."""
+        grams, unknown, sent = defaultdict(list), Counter[str](), Counter[str]()
+        for activity, source, value, size in self.database.execute("SELECT activity, source, grams, bytes FROM ledger"):
+            sent[activity] += size
+            if value is None:
+                unknown[activity] += 1
+            else:
+                grams[activity, source].append(value)
+        return grams, unknown, sent
+
+    def rows_noting(self, text: str) -> int:
+        return int(self.database.execute("SELECT count(*) FROM ledger WHERE instr(note, ?)", (text,)).fetchone()[0])
+
+    def trainings(self) -> Iterator[tuple[int, str, float | None, float | None]]:
+        """The round, device, grams and joules of each attempt."""
+        return self.database.execute(_TRAININGS)

@@ -1,0 +1,94 @@
+"""A run's totals: summary.json."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import get_args
+
+from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.record import Record
+from lowtide_core.accounting.ledger import COMMUNICATION, Activity
+from lowtide_core.grid.signal import STALE
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The totals of one stage of continual learning."""
+
+    first_round: int
+    rounds: int
+    final_accuracy: float | None
+    grams_training: float
+    grams_total: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A run's totals, as summary.json holds them."""
+
+    format: int
+    status: str  # finished, or unfinished
+    ended: str  # why no further round was run
+    rounds: int
+    best_accuracy: float | None
+    final_accuracy: float | None
+    grams: dict[str, float]  # by activity, with "communication" and "total"
+    sources: dict[str, dict[str, float]]  # grams by activity, then by how they were obtained
+    unknown: dict[str, int]  # rows without a figure, by activity; they are in no total
+    training_saved: float | None  # share, against random selection, on the estimates
+    bytes: dict[str, int]
+    selections: dict[str, int]
+    flagged_rounds: dict[str, int]
+    model_sha256: str | None
+    seconds: float
+    notes: list[str]
+    stages: list[Stage]  # empty unless the data comes in stages
+    hindsight: float | None  # the least training grams under the fairness rules; of a replay only
+
+
+def summarise(record: Record) -> Summary:
+    description, progress, rounds = record.description(), record.progress(), record.rounds()
+    (figures, unknown, sent), stale = record.totals_by_source(), record.rows_noting(STALE)
+
+    def total(*activities: str) -> float:  # fsum, so that the order in which rows arrived cannot matter
+        return math.fsum(g for (activity, _), values in figures.items() if activity in activities for g in values)
+
+    activities = get_args(Activity)
+    sources: dict[str, dict[str, float]] = {}
+    for (activity, source), values in sorted(figures.items()):
+        sources.setdefault(activity, {})[source] = math.fsum(values)
+    accuracies = [round.accuracy for round in rounds if round.accuracy is not None]
+    at_random = math.fsum(round.grams_random for round in rounds)
+    return Summary(
+        format=_FORMAT,
+        status="finished" if record.value("exported") else "unfinished",
+        ended=progress.ended,
+        rounds=len(rounds),
+        best_accuracy=max(accuracies, default=None),
+        final_accuracy=accuracies[-1] if accuracies else None,
+        grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
+        sources=sources,
+        unknown=dict(unknown),
+        training_saved=1 - math.fsum(round.grams_estimated for round in rounds) / at_random if at_random else None,
+        bytes={"up": sent["upload"], "down": sent["download"], "peer": sent["peer"]},
+        selections={device.name: device.trainings for device in record.devices() if device.name},
+        flagged_rounds=dict(Counter(flag for round in rounds for flag in round.flags)),
+        model_sha256=record.value("model_sha256"),
+        seconds=record.value("seconds") or 0.0,
+        notes=description.notes + ([f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] if stale else []),
+        stages=_stages(record, description.stage_starts, rounds),
+        hindsight=record.value("hindsight") if len(rounds) == description.experiment["rounds"] else None,
+    )
+
+
+def _stages(record: Record, starts: list[int], rounds: list[RoundRecord]) -> list[Stage]:
+    stages = []
+    for first, following in itertools.pairwise([*starts, len(rounds)]):
+        if completed := rounds[first:following]:
+            totals = record.totals_by_round(first, first + len(completed))
+            grams = math.fsum(t.grams_training for t in totals), math.fsum(t.grams_total for t in totals)
+            stages.append(Stage(first, len(completed), completed[-1].accuracy, *grams))
+    return stages

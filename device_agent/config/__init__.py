@@ -1,0 +1,1 @@
+"""A device's settings: the join file, and what it resolves to."""

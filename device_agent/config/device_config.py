@@ -1,0 +1,51 @@
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from device_agent.energy.estimator import EnergyEstimator
+from lowtide_core.accounting.link import Link
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.errors import Refused, require
+from lowtide_core.grid.round_intensity import ALL_HOURS, RoundIntensity
+from lowtide_core.grid.signal import Signal
+from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.workloads import open_workload
+from lowtide_core.learning.workloads.base import Workload
+from lowtide_core.protocol.messages import RunConfig
+from lowtide_core.runtime.policy import TESTBED, RunPolicy
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """A device's grid, link, energy source, hours and consent, from its join file or from `[fleet]`."""
+
+    name: str
+    signal: Signal
+    timezone: str
+    link: Link
+    estimator: EnergyEstimator
+    hours: Callable[[], tuple[int, ...]] = lambda: ALL_HOURS  # local; they may change as they are learnt
+    unavailable_reason: Callable[[], str] = lambda: ""  # why it cannot train right now; it must answer at once
+    allows: frozenset[str] = frozenset()  # what it may send: "details", "data", "activations"
+    own: OwnFiles = field(default_factory=OwnFiles)
+    policy: RunPolicy = TESTBED
+    shared: tuple[Workload, UpdateCodec] | None = None  # the coordinator's own, for a simulated device
+
+    @property
+    def shares_details(self) -> bool:
+        return "details" in self.allows
+
+    def intensity(self, config: RunConfig) -> RoundIntensity:
+        return RoundIntensity.of(self.signal, config.clock, self.timezone, self.hours(), config.cleanest_hour)
+
+    def check_consent(self, config: RunConfig, mode_needs: tuple[str, ...]) -> None:
+        """The mode's needs are the device's own knowledge, so a coordinator cannot leave them out."""
+        for need in (*config.needs, *mode_needs):
+            require(need in self.allows, f"the run needs its {need}, and its join file does not set share_{need}")
+        if self.signal.info.origin != "constant" and config.marginal not in (None, self.signal.info.marginal):
+            raise Refused(f"the run counts {'marginal' if config.marginal else 'average'} intensities, unlike its grid")
+
+    def open_workload(self, config: RunConfig) -> tuple[Workload, UpdateCodec]:
+        if self.shared is not None:
+            return self.shared
+        workload = open_workload(config.task_config.with_own_files(self.own), config.model_spec)
+        return workload, UpdateCodec(config.model_spec, config.compression, config.task_config.seed)

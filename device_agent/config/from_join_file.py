@@ -1,0 +1,46 @@
+"""Turns what a join file says into the device's DeviceConfig."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from device_agent.availability.hours import open_availability
+from device_agent.config import attachments
+from device_agent.config.device_config import DeviceConfig
+from device_agent.config.join_file import JoinFile, parse_hours
+from device_agent.energy.metered import open_estimator
+from lowtide_core.errors import require
+from lowtide_core.file_ref import FileRef, map_files
+from lowtide_core.grid.clock import time_zone
+from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.plugins import is_file_reference, split_reference
+from lowtide_profiles.grids import home_time_zone, open_signal
+from lowtide_profiles.library import load_profile
+from lowtide_profiles.links import load_link
+
+
+def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping[str, str]) -> JoinFile:
+    """`folder` holds the join file. `overrides` come from the command line, and are relative to the current one."""
+    unpacked = home.resolve() / "attached"
+    attachments.unpack_into(unpacked, join.attached)
+
+    def anchor(key: str, ref: FileRef, text: str) -> str:
+        attached = text.startswith(f"{key}/") and (unpacked / key).is_dir()
+        return ref.anchor(text, Path.cwd() if key in overrides else unpacked if attached else folder.resolve())
+
+    return JoinFile(**map_files({**vars(join), **overrides, "attached": {}}, JoinFile, anchor))
+
+
+def open_device(join: JoinFile, home: Path) -> DeviceConfig:
+    """Refuses at once what would otherwise fail only when a run begins, with nobody watching."""
+    for key, given in (("data", join.data), ("model", join.model), ("environment", join.environment)):
+        if given is not None and (key == "data" or is_file_reference(given)):
+            path = split_reference(given)[0] if is_file_reference(given) else Path(given)
+            require(path.exists(), f"The {key} {path} is not on this device. Copy it there, or pass --{key}.")
+    signal = open_signal(join.grid)
+    zone = time_zone(join.timezone or home_time_zone(signal) or "UTC")
+    estimator = open_estimator(join.meter, load_profile(join.profile) if join.profile else None, join.name, home)
+    availability = open_availability(parse_hours(join.hours), join.require_charging, zone, home)
+    allows = frozenset(what for what in ("details", "data", "activations") if getattr(join, f"share_{what}"))
+    own = OwnFiles(join.model, join.data, join.environment, join.production, join.demand_response)
+    hours, reason = availability.hours, availability.unavailable_reason
+    return DeviceConfig(join.name, signal, zone.key, load_link(join.link), estimator, hours, reason, allows, own)

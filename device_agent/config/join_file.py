@@ -1,0 +1,121 @@
+"""The join file: all that a device needs to take part in a testbed. It is TOML, and its owner may edit it."""
+
+import hashlib
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+from lowtide_core.errors import Refused, require, suggestion
+from lowtide_core.file_ref import CodeOrName, DataPath, TraceFile
+from lowtide_core.grid.clock import time_zone
+from lowtide_core.grid.round_intensity import ALL_HOURS
+from lowtide_core.mqtt.connection import Endpoint, trusting
+from lowtide_core.protocol import topics
+from lowtide_core.settings import parse_file, read_toml
+from lowtide_profiles.grids import GridOrName
+from lowtide_profiles.library import ProfileOrName
+from lowtide_profiles.links import load_link
+
+FORMAT = 1
+MAX_JOIN_FILE_BYTES = 64 << 20
+DEFAULT_GRID = "AU-NSW"
+SUSPEND_METHODS = ("never", "rtcwake", "wakealarm")
+
+_HOST = re.compile(r"[\w.-]{1,253}|[0-9A-Fa-f.:]*:[0-9A-Fa-f.]*:[0-9A-Fa-f.:]*(%\w+)?", re.ASCII)
+_HOURS = re.compile(r"([01]?\d|2[0-3])(?::00)?(?:\s*[-\N{EN DASH}]\s*([01]?\d|2[0-4])(?::00)?)?")
+
+
+@dataclass(frozen=True)
+class JoinFile:
+    """A join file's keys. A relative path is relative to the file, unless it names one of the `attached` files."""
+
+    format: int
+    name: str
+    host: str
+    port: int
+    token: str = field(repr=False)
+    authority: str = field(repr=False)  # the testbed's certificate, as PEM
+    keepalive_s: int = 60
+    grid: GridOrName = DEFAULT_GRID
+    timezone: str | None = None  # default: the grid's own, or else UTC
+    hours: str = "all"  # local, such as "22-6,12"; or "learn"
+    require_charging: bool = False
+    link: str = "wifi"
+    meter: CodeOrName | None = None
+    profile: ProfileOrName | None = None
+    data: DataPath | None = None
+    model: CodeOrName | None = None
+    environment: CodeOrName | None = None
+    production: TraceFile | None = None
+    demand_response: TraceFile | None = None
+    share_details: bool = False
+    share_data: bool = False
+    share_activations: bool = False
+    suspend: str = "never"
+    attached: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # see attachments.py
+
+    def __post_init__(self) -> None:
+        topics.check_device_name(self.name)
+        check_broker(self.host, self.port, self.keepalive_s)
+        parse_hours(self.hours)
+        load_link(self.link)
+        if self.timezone is not None:
+            time_zone(self.timezone)
+        if self.suspend not in SUSPEND_METHODS:
+            raise Refused(f"suspend cannot be '{self.suspend}'. {suggestion(self.suspend, SUSPEND_METHODS)}")
+
+    def endpoint(self, host: str | None = None) -> Endpoint:
+        """`host` is where the broker is now, if it has moved."""
+        check_broker(host or self.host, self.port, self.keepalive_s)
+        return Endpoint(host or self.host, self.port, self.name, self.token, trusting(self.authority), self.keepalive_s)
+
+    def default_home(self) -> Path:
+        """One for each testbed and name, wherever the join file lies."""
+        testbed = hashlib.sha256("".join(self.authority.split()).encode()).hexdigest()[:8]
+        return platformdirs.user_state_path("lowtide") / f"{self.name}-{testbed}"
+
+
+def check_broker(host: str, port: int, keepalive_s: int) -> None:
+    require(
+        _HOST.fullmatch(host),
+        f"{host!r} is not a host. Give a name or an address alone, such as lab.local or 192.168.1.5, with no port.",
+    )
+    require(0 < port < 1 << 16, f"the port must be from 1 to 65535, not {port}.")
+    require(0 < keepalive_s < 1 << 16, f"the keepalive must be from 1 to 65535 seconds, not {keepalive_s}.")
+
+
+def parse_hours(text: str) -> tuple[int, ...] | Literal["learn"]:
+    """As on a clock: "22-6" ends at six, and "12" is the hour from noon."""
+    word = text.strip().lower()
+    if word in ("all", "learn"):
+        return ALL_HOURS if word == "all" else "learn"
+    hours: set[int] = set()
+    for part in word.split(","):
+        match = _HOURS.fullmatch(part.strip())
+        if match is None or int(match[1]) == int(match[2] or -1):
+            raise Refused(f"hours cannot be '{text}'. Write whole hours like '22-6' or '9-12,14', or 'all' or 'learn'.")
+        first = int(match[1])
+        length = 1 if match[2] is None else (int(match[2]) - first) % 24 or 24
+        hours.update((first + offset) % 24 for offset in range(length))
+    return tuple(sorted(hours))
+
+
+def read_join_file(path: Path) -> JoinFile:
+    require(path.is_file(), f"There is no join file '{path}'. `lowtide enroll` writes one.")
+    table = read_toml(path, MAX_JOIN_FILE_BYTES)
+    require("token" in table or "authority" in table, f"{path} is not a join file. `lowtide enroll` writes one.")
+    for key in ("grid", "hours"):
+        if type(table.get(key)) in (int, float):
+            table[key] = str(table[key])
+    if isinstance(table.get("hours"), list):
+        table["hours"] = ",".join(map(str, table["hours"]))
+    join = parse_file(table, JoinFile, FORMAT, path)
+    try:
+        trusting(join.authority)
+    except (ssl.SSLError, TypeError, ValueError):
+        raise Refused(f"In {path}, the authority's certificate is damaged. Copy the file again.") from None
+    return join

@@ -1,0 +1,1 @@
+"""A device's energy: its estimates, its measurements and its ledger."""

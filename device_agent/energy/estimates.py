@@ -1,0 +1,80 @@
+import math
+import struct
+from dataclasses import replace
+
+from device_agent.config.device_config import DeviceConfig
+from device_agent.energy.ledger import DeviceLedger
+from device_agent.runtime.state import AgentState, RunState
+from lowtide_core.accounting import units
+from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.protocol.messages import Details, Estimates, Instructions
+
+
+class EstimateSender:
+    """Holds the estimates and details that the next check-in carries, until the coordinator confirms them."""
+
+    def __init__(
+        self, device: DeviceConfig, state: AgentState, run: RunState, ledger: DeviceLedger, size: WorkSize
+    ) -> None:
+        self._device, self._state, self._run, self._ledger, self.work_size = device, state, run, ledger, size
+        self.estimates: Estimates | None = None
+        self.details: Details | None = None
+        self._valid_until = 0
+        self._confirmed_until = 0  # the coordinator holds estimates up to here that still stand
+        self._renewed_for = -1
+        self.reset()
+
+    def reset(self) -> None:
+        """Sends everything again: the device's cost has changed, or the coordinator has lost track."""
+        self._confirmed_until, self.details = 0, self._details()
+        self.renew()
+
+    def renew(self) -> None:
+        run, ledger = self._run, self._ledger
+        self._renewed_for = min(max(run.round, run.until), run.config.rounds - 1)  # the run has probably come this far
+        if (intensity := self._device.intensity(run.config)) is not ledger.accountant.intensity:  # its hours changed
+            ledger.accountant = replace(ledger.accountant, intensity=intensity)
+            self._confirmed_until, self.details = 0, self._details()
+        estimates = self._estimate(max(run.round, self._confirmed_until), self._renewed_for)
+        if estimates.grams or estimates.valid_until != self._valid_until:
+            self.estimates, self._valid_until = estimates, estimates.valid_until
+
+    def on_instructions(self, instructions: Instructions, *, answered: bool) -> bool:
+        """Whether there is now something new to send."""
+        device, config = self._device, self._run.config
+        if answered and instructions.valid_until != self._valid_until:
+            self.reset()
+            return True
+        if answered and self.estimates is not None:
+            end = self.estimates.first + len(self.estimates.grams) // 8
+            complete = self._valid_until >= min(end, config.rounds) - config.lookahead
+            steady = device.signal.info.origin != "service" and not device.unavailable_reason()
+            self._confirmed_until = end if complete and steady else 0
+            self.estimates = self.details = None
+        running_out = self._valid_until <= instructions.round + config.horizon and self._valid_until < config.rounds
+        if renewing := running_out and self._renewed_for < instructions.round:
+            self.renew()
+        return renewing
+
+    def _estimate(self, first: int, reached: int) -> Estimates:
+        """A training's energy times the mean forecast over the device's hours (Gao et al.), for each round."""
+        device, config, measured = self._device, self._run.config, self._state.measured
+        joules = device.estimator.expected(self.work_size, measured).joules or 0.0
+        end = min(config.rounds, reached + 2 * config.horizon + config.lookahead)
+        rates = [self._ledger.accountant.intensity.forecast(round) for round in range(first, end)]
+        grams = [units.grams(joules, rate) if rate < math.inf else rate for rate in rates]
+        valid_until = end if end == config.rounds else end - config.lookahead
+        valid_until = min(valid_until, next((first + i for i, rate in enumerate(rates) if math.isnan(rate)), end))
+        if device.unavailable_reason():
+            grams, valid_until = [math.inf] * len(grams), 0
+        elif device.estimator.is_provisional(self.work_size, measured):
+            valid_until = 0
+        return Estimates(first, max(valid_until, reached + 1), struct.pack(f"<{len(grams)}d", *grams))
+
+    def _details(self) -> Details | None:
+        device, estimator = self._device, self._device.estimator
+        if not device.shares_details:
+            return None
+        cost = estimator.expected(self.work_size, self._state.measured)
+        grid = device.signal.info.label, device.timezone, device.hours()
+        return Details(estimator.name, cost.joules or 0.0, cost.seconds, device.link, *grid, estimator.battery_joules)

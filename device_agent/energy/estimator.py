@@ -1,0 +1,53 @@
+"""Where a device's figure for the energy of its work comes from."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, WorkSize
+from lowtide_core.runtime.coroutines import Coroutine
+from lowtide_core.runtime.machine import Machine
+from lowtide_profiles.profile import Profile
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The device's latest good reading of a training. It is kept across runs."""
+
+    work_size: WorkSize
+    cost: Cost
+
+
+class Reading(Protocol):
+    """One measurement. Its coroutines may compute, or call a companion through the machine."""
+
+    def start(self, machine: Machine) -> Coroutine[None]: ...
+
+    def stop(self, machine: Machine) -> Coroutine[Cost]:
+        """A failure is a cost without joules, never an exception."""
+
+
+class EnergyEstimator:
+    """Gives the energy of a device's work from a recorded profile. MeterEstimator measures it instead."""
+
+    def __init__(self, name: str, profile: Profile | None) -> None:
+        self.name, self.profile = name, profile
+        self.sleep_watts = profile.sleep_watts if profile else SLEEP_WATTS
+        self.battery_joules = profile.battery_joules if profile else None
+        self._costs: dict[WorkSize, Cost] = {}
+
+    @property
+    def idle_watts(self) -> float | None:
+        return self.profile.idle_watts if self.profile else None
+
+    def expected(self, size: WorkSize, measured: Measured | None) -> Cost:
+        """What the work should cost. It is the estimate, and also the ledger's figure where no reading is taken."""
+        assert self.profile is not None
+        return self._costs.get(size) or self._costs.setdefault(size, self.profile.cost(size))
+
+    def is_provisional(self, size: WorkSize, measured: Measured | None) -> bool:
+        """Whether `expected` is a guess that the next training will replace."""
+        return False
+
+    def reading(self, size: WorkSize, measured: Measured | None) -> Reading | None:
+        """A measurement to take of this work, if one is called for."""
+        return None

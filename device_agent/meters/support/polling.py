@@ -1,0 +1,114 @@
+"""The two common kinds of meter: one that tells the power, and one that counts energy."""
+
+import contextlib
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from device_agent.meters.base import Energy, Meter, Unreadable
+
+Sample = tuple[float, float]  # an instant, and the watts then
+
+_COUNTER_GLANCE_S = 0.5
+_LONGEST_SILENCE = 0.5  # of a window
+
+
+class Poller:
+    """Calls `poll` on a thread of its own until stopped, or until it raises."""
+
+    def __init__(self, poll: Callable[[], object], period_s: float) -> None:
+        self._stopping = threading.Event()
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(poll, period_s), daemon=True, name="lowtide-meter")
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Waits for the poll under way, and raises what a poll raised."""
+        self._stopping.set()
+        self._thread.join()
+        if self._failure is not None:
+            raise self._failure
+
+    def _run(self, poll: Callable[[], object], period_s: float) -> None:
+        try:
+            while not self._stopping.wait(period_s):
+                poll()
+        except Exception as error:
+            self._failure = error
+
+
+def integrate(samples: Sequence[Sample], began: float, ended: float) -> float:
+    """Trapezoids. Samples outside the window saw another load, so the first and last inside it are held."""
+    inside = [sample for sample in samples if began <= sample[0] <= ended]
+    if len(inside) < 2:
+        raise Unreadable(f"{len(inside)} samples in {ended - began:.3g} s are too few.")
+    steps = list(pairwise([(began, inside[0][1]), *inside, (ended, inside[-1][1])]))
+    silence_s = max(end - start for (start, _), (end, _) in steps)
+    if silence_s > _LONGEST_SILENCE * (ended - began):
+        raise Unreadable(f"The meter was silent for {silence_s:.3g} s of {ended - began:.3g} s.")
+    return sum((end - start) * (before + after) / 2 for (start, before), (end, after) in steps)
+
+
+class SampledMeter(Meter):
+    """A meter that gives the power. Implement `watts`, which is sampled and integrated."""
+
+    period_s = 0.1
+    shortest_s = 1.0
+
+    @abstractmethod
+    def watts(self) -> float: ...
+
+    def start(self) -> None:
+        samples: list[Sample] = []
+
+        def sample() -> None:
+            samples.append((self.place.clock(), self.watts()))
+
+        self._samples, self._poller = samples, Poller(sample, self.period_s)
+
+    def stop(self, began: float, ended: float) -> Energy:
+        self._poller.stop()
+        return Energy(integrate(self._samples, began, ended))
+
+
+class CountingMeter(Meter):
+    """A meter that counts energy. Implement `counters_joules`, whose increase is summed."""
+
+    period_s = 5.0  # two reads cannot tell one wrap from two
+    ranges_joules: Sequence[float] = ()  # at which each counter wraps; without, one that falls was reset
+
+    @abstractmethod
+    def counters_joules(self) -> Sequence[float]: ...
+
+    def start(self) -> None:
+        self._last, self._joules = self.counters_joules(), 0.0
+        self._poller = Poller(self._advance_if_readable, self.period_s)
+
+    def stop(self, began: float, ended: float) -> Energy:
+        self._poller.stop()
+        self._advance()
+        if self._joules == 0:
+            raise Unreadable("The counter did not move.")
+        return Energy(self._joules)
+
+    def watts(self) -> float:
+        self.start()
+        began = self.place.clock()
+        time.sleep(_COUNTER_GLANCE_S)
+        ended = self.place.clock()
+        return self.stop(began, ended).joules / (ended - began)
+
+    def _advance_if_readable(self) -> None:
+        with contextlib.suppress(Unreadable):  # the next read makes up for it
+            self._advance()
+
+    def _advance(self) -> None:
+        counters = self.counters_joules()
+        steps = [now - last for now, last in zip(counters, self._last, strict=True)]
+        if self.ranges_joules:
+            steps = [step % span for step, span in zip(steps, self.ranges_joules, strict=True)]
+        elif min(steps) < 0:
+            raise Unreadable("The counter was reset.")
+        self._last, self._joules = counters, self._joules + sum(steps)

@@ -1,0 +1,1 @@
+"""The device's side of each mode, named as the coordinator's. Each provides `MODE`, a subclass of DeviceMode."""

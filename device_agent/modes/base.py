@@ -1,0 +1,76 @@
+"""The interface of a mode on a device: what it does with a task."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from device_agent.runtime.context import DeviceContext, LocalState
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.learning.workloads.base import Context, Metrics, Workload
+from lowtide_core.plugins import Registry
+from lowtide_core.protocol.messages import Request, ScheduleTable, Task, TaskResult
+from lowtide_core.protocol.records import Blob, finite
+from lowtide_core.runtime.calls import Declined
+from lowtide_core.runtime.coroutines import Coroutine, nothing
+from lowtide_core.runtime.payload import Payload
+
+_STANDARD = ("loss", "utility", "accuracy")  # the metrics that TaskResult has fields for
+
+
+@dataclass(frozen=True)
+class TaskOutput:
+    """What a task leaves behind."""
+
+    samples: int
+    metrics: Metrics = field(default_factory=dict)
+    payload: Payload | None = None  # for the coordinator
+    state: LocalState | None = None  # replaces what the device keeps between rounds; None leaves that as it is
+    extra: bytes = b""
+
+    def result(self, task: Task) -> TaskResult:
+        known = {name: float(value) for name, value in self.metrics.items() if finite(value) is not None}
+        others = tuple(item for item in known.items() if item[0] not in (*_STANDARD, "samples"))
+        loss, utility, accuracy = map(known.get, _STANDARD)
+        ref = self.payload.ref if self.payload else None
+        return TaskResult(*task.key, self.samples, loss, utility, accuracy, ref, others, self.extra)
+
+
+class DeviceMode(ABC):
+    """A device's side of a mode. It lasts as long as the run; after a crash, `perform` starts from the top."""
+
+    needs: ClassVar[tuple[str, ...]] = ()  # what the device's owner must have allowed
+    runs_offline = False  # whether it follows the published schedule while the coordinator is down
+
+    def __init__(self, context: DeviceContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def perform(self, task: Task) -> Coroutine[TaskOutput]: ...
+
+    def probe(self, task: Task) -> Coroutine[TaskOutput]:
+        """Evaluates the global model on the device's own data, for strategies that choose by loss."""
+        context, samples = self.context, self.context.work_size.samples
+        model = yield from context.download(task, cache=True)
+        call = functools.partial(_probe, context.workload, context.codec, model, context.workload_context(task.round))
+        metrics = yield from context.run_portable(call, task, "evaluation", context.work_size.forward_only(samples))
+        return TaskOutput(samples, metrics)
+
+    def pack_state(self) -> bytes:
+        """What it must remember beside tensors. It finds that in `context.run.mode_state` after a restart."""
+        return b""
+
+    def run_offline(self, table: ScheduleTable, still_offline: Callable[[], bool]) -> Coroutine[None]:
+        yield from nothing()
+
+    def answer(self, peer: str, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
+        """Serves another device's call."""
+        raise Declined(f"in this run, devices do not serve '{request.subject}'")
+
+
+def _probe(workload: Workload, codec: UpdateCodec, model: Blob, context: Context) -> Metrics:
+    return workload.probe(codec.unpack_model(model), context)
+
+
+MODES: Registry[type[DeviceMode]] = Registry("mode", "device_agent.modes", "MODE")

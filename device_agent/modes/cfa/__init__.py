@@ -1,0 +1,179 @@
+"""Consensus, on a device: send its model, mix in its neighbours', and train."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from device_agent.modes.base import DeviceMode, TaskOutput
+from device_agent.modes.cfa.inbox import SUBJECT, ConsensusState, Inbox
+from device_agent.runtime.context import DeviceContext, LocalState
+from lowtide_core.errors import require
+from lowtide_core.learning import consensus
+from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
+from lowtide_core.learning.tensors import average
+from lowtide_core.learning.workloads.base import Context, Metrics, Update, Workload, train_checked
+from lowtide_core.protocol import records
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.protocol.messages import SEND_MODEL, Request, ScheduleTable, Task
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime.calls import Declined
+from lowtide_core.runtime.coroutines import Condition, Coroutine, compute, wait, wait_until
+from lowtide_core.runtime.payload import Payload
+
+_RETRY_S = 1.0
+
+
+class ConsensusDevice(DeviceMode):
+    """Takes each round's step in order and once. Results wait in a journal until the coordinator asks for them.
+
+    Its state holds two models: "own", as its last training left it, and "served", which it would put to use.
+    """
+
+    def __init__(self, context: DeviceContext) -> None:
+        super().__init__(context)
+        self._config = records.unpack(context.run.config.mode_settings, ConsensusConfig)
+        self._state = records.unpack(context.run.mode_state or records.pack({}), ConsensusState)
+        self._inbox, self.runs_offline = Inbox(context, self._state), self._config.runs_offline
+        self._stepping, self._stepped = False, Condition()
+
+    def pack_state(self) -> bytes:
+        return b"" if self._state == ConsensusState() else records.pack(self._state)
+
+    def perform(self, task: Task) -> Coroutine[TaskOutput]:
+        state = self._state
+        if task.kind == SEND_MODEL:
+            return (yield from self._send_served_model(task.round))
+        yield from wait_until(self._stepped, lambda: not self._stepping or state.mixed >= task.round)
+        if state.mixed < task.round:
+            yield from self._step(task, self._config.patience_s)
+        state.journal = tuple(result for result in state.journal if result.round >= task.round)
+        if (result := next((result for result in state.journal if result.round == task.round), None)) is None:
+            require(not task.scheduled, "it skipped this round while the coordinator was down")
+            return TaskOutput(0)
+        standard = {"loss": result.loss, "utility": result.utility, "accuracy": result.accuracy}
+        metrics = {name: value for name, value in standard.items() if value is not None} | dict(result.metrics)
+        return TaskOutput(result.samples, metrics, extra=result.extra)
+
+    def run_offline(self, table: ScheduleTable, still_offline: Callable[[], bool]) -> Coroutine[None]:
+        context, state, config = self.context, self._state, self.context.run.config
+
+        def active(round: int) -> list[int]:
+            return [index for index in table.rows[round % len(table.rows)] if table.devices[index] and round >= 0]
+
+        for round in range(context.run.round, config.rounds):
+            yield from wait_until(self._stepped, lambda: not self._stepping)
+            if not still_offline():
+                return
+            seed = config.task_config.seed
+            tasks = consensus.tasks(self._config, seed, round, active(round), active(round - 1), table.devices)
+            if round > state.mixed and (task := tasks.get(context.run.device_index)):
+                if (now := context.ledger.instant()) is not None:
+                    yield from wait(None, context.machine.port.now + config.clock.stretch(round)[0] - now)
+                if round > state.mixed and not self._stepping:
+                    # The others may have several rounds to run first.
+                    yield from self._step(task, self._config.patience_s * (round - state.mixed))
+                    context.machine.notify(f"Ran round {round} from the schedule, without the coordinator.")
+
+    def answer(self, peer: str, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
+        yield from self._inbox.receive(peer, request, body)
+        return b""
+
+    def _initial(self) -> Tensors:
+        return self.context.workload.initial(self.context.workload_context(0))
+
+    def _send_served_model(self, round: int) -> Coroutine[TaskOutput]:
+        served, codec = (yield from self.context.load_state(round + 1))["served"], self.context.codec.exact
+        payload = yield from compute(lambda: Payload.of(codec.pack_model(served or self._initial(), 0)))
+        return TaskOutput(self.context.work_size.samples, payload=payload)
+
+    def _step(self, task: Task, patience_s: float) -> Coroutine[None]:
+        context, neighbours = self.context, records.unpack(task.settings, Neighbours)
+        self._stepping = True
+        try:
+            state = yield from context.load_state(task.round)
+            state["own"] = state["own"] or (yield from compute(self._initial))
+            deadline = context.machine.port.now + patience_s
+            if neighbours.receivers:
+                yield from self._send(state["own"], task.round, neighbours.receivers, deadline)
+            if task.scheduled:
+                output = yield from self._mix_and_train(task, neighbours.senders, state, deadline)
+                yield from context.save_state(task.round, state)
+                self._state.journal = (*self._state.journal, output.result(task))
+            self._state.mixed = task.round
+            self._inbox.discard(before=task.round + 1)
+            context.ledger.record_traffic_and_idle(task.round)
+            context.on_changed()
+        finally:
+            self._stepping = False
+            self._stepped.notify_all()
+
+    def _send(self, own: Tensors, round: int, receivers: Sequence[str], deadline: float) -> Coroutine[None]:
+        """To all at once. It ends when each has confirmed, or at the deadline."""
+        context, machine, done, waiting = self.context, self.context.machine, Condition(), set(receivers)
+        model = yield from compute(lambda: context.codec.pack_model(own, round, context.run.device_index + 1))
+
+        def deliver(receiver: str) -> Coroutine[None]:
+            while machine.port.now < deadline:
+                try:
+                    samples = context.work_size.samples
+                    yield from machine.calls.call(receiver, SUBJECT, round, model, step=samples, deadline=deadline)
+                    break
+                except Declined:  # it may be starting up
+                    yield from wait(None, machine.port.now + max(_RETRY_S, self._config.patience_s / 10))
+            waiting.remove(receiver)
+            done.notify_all()
+
+        deliveries = [machine.scheduler.start(deliver(receiver)) for receiver in sorted(waiting)]
+        try:
+            yield from wait_until(done, lambda: not waiting)
+        finally:
+            for delivery in deliveries:
+                delivery.cancel()
+
+    def _mix_and_train(
+        self, task: Task, senders: Sequence[str], state: LocalState, deadline: float
+    ) -> Coroutine[TaskOutput]:
+        context, size = self.context, self.context.work_size
+        peers = yield from self._inbox.wait_for(task.round, senders, deadline)
+
+        def mix() -> Tensors:
+            received = ((context.codec.unpack_model(context.blobs.get(peer.key)), peer.samples) for peer in peers)
+            return average(itertools.chain([(state["own"], size.samples)], received))
+
+        mixed = yield from compute(mix)
+        yield from context.collect(task, lambda: mixed, state)
+        call = functools.partial(_train, context.workload, mixed, context.workload_context(task.round, state))
+        update, state["workload"] = yield from context.run_portable(call, task, "training", size)
+        # Local steps pull a model toward the device's own labels. So, as with a server, what is evaluated and
+        # given to the user is the model after averaging.
+        state["own"], state["served"] = update.tensors, mixed if peers else update.tensors
+
+        observed = self._config.observes(task.round, context.run.config.rounds)
+        observe = functools.partial(_observe, context.workload, state["served"], task.round, observed)
+        test, validation, sketch = yield from compute(observe, portable=True)
+        evaluated = round(test.pop("samples", 0) + validation.pop("samples", 0))
+        if context.device.policy.real_devices and evaluated:
+            context.ledger.record_work(task.round, "evaluation", 0, context.expected(size.forward_only(evaluated)))
+        if observed and not test and context.run.config.task_config.data.partition == "local":
+            test = update.metrics  # only there are they on held-out examples, not on those it trained on
+        metrics = update.metrics | {"accuracy": test.get("accuracy", math.nan)}
+        for prefix, scores in (("test", test), ("validation", validation)):
+            metrics |= {f"{prefix}_{name}": scores[name] for name in ("loss", "accuracy") if name in scores}
+        if missed := len(senders) - len(peers):
+            metrics["neighbours_missed"] = missed
+        return TaskOutput(round(update.weight), metrics, extra=sketch)
+
+
+def _train(workload: Workload, model: Tensors, context: Context) -> tuple[Update, Tensors]:
+    """It returns the state, since it may run in another process."""
+    return train_checked(workload, model, context), context.state
+
+
+def _observe(workload: Workload, model: Tensors, round: int, evaluate: bool) -> tuple[Metrics, Metrics, bytes]:
+    context, sketch = workload.context(round), consensus.sketch(model, workload.spec, workload.config.seed)
+    scores = (workload.evaluate(model, context), workload.validate(model, context)) if evaluate else ({}, {})
+    return *scores, sketch
+
+
+MODE = ConsensusDevice

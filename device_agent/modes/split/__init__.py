@@ -1,0 +1,95 @@
+"""Split learning, on a device. `lowtide_core.learning.split.protocol` lays out the calls."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+from device_agent.modes.base import DeviceMode, TaskOutput
+from device_agent.modes.fa import train
+from device_agent.modes.split.cut_selection import CutDecision, choose_cut
+from device_agent.runtime.context import DeviceContext, LocalState, PartialWork
+from lowtide_core.errors import Refused, require
+from lowtide_core.learning.split import protocol
+from lowtide_core.learning.split.costs import count_batches
+from lowtide_core.learning.split.cut import Splittable
+from lowtide_core.learning.split.protocol import ServerCosts, SplitConfig, SplitRequest
+from lowtide_core.learning.tensors import is_finite
+from lowtide_core.learning.workloads.base import DIVERGED
+from lowtide_core.protocol import records, topics
+from lowtide_core.protocol.messages import Task
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime.calls import Declined
+from lowtide_core.runtime.coroutines import Coroutine, compute
+from lowtide_core.runtime.fetching import TransferFailed
+from lowtide_core.runtime.payload import Payload
+
+
+class SplitDevice(DeviceMode):
+    """Chooses a cut, and trains the blocks before it in step with the server."""
+
+    needs = ("activations",)
+
+    def __init__(self, context: DeviceContext) -> None:
+        super().__init__(context)
+        self._config = records.unpack(context.run.config.mode_settings, SplitConfig)
+        self._waited_s = 0.0
+
+    def perform(self, task: Task) -> Coroutine[TaskOutput]:
+        context, round, size = self.context, task.round, self.context.work_size
+        costs = yield from self._call(protocol.COSTS, round, records.pack(SplitRequest(size.samples)))
+        decision = yield from choose_cut(context, self._config, round, records.unpack(costs, ServerCosts))
+        cut = decision.cut
+        if not decision.complies:
+            context.machine.notify(f"No cut complies in round {round}; cut {cut.number} takes the least energy.")
+        head = yield from self._call(protocol.HEAD, round, records.pack(SplitRequest(size.samples, cut.number)))
+        state = yield from context.load_state(round)
+        self._waited_s = 0.0
+        if cut.last:
+            index = context.run.device_index
+            call = functools.partial(train, context.workload, context.codec, task, index, head, state)
+            work = compute(call, seconds=decision.cost.seconds, portable=True)
+        else:  # its size has another name, so that no meter takes it for the whole model's
+            work = self._train_head(round, decision, head, state)
+            size = replace(size, model=f"{size.model} to block {cut.number}")
+        part = PartialWork(decision.cost, f"cut {cut.number}", lambda: self._waited_s)
+        output = yield from context.measured(work, task, "training", size, part)
+        if output.payload is not None and not output.payload.ref.size:  # no last chunk will have the upload recorded
+            context.ledger.record_traffic_and_idle(round)
+        metrics = output.metrics | {protocol.CUT: cut.number, protocol.COMPLIES: decision.complies}
+        return replace(output, metrics=metrics | (decision.details if context.device.shares_details else {}))
+
+    def _train_head(self, round: int, decision: CutDecision, blob: Blob, state: LocalState) -> Coroutine[TaskOutput]:
+        context, cut, codec = self.context, decision.cut, decision.cut.codec(self.context.codec)
+        received = yield from compute(lambda: codec.unpack_model(blob))
+        splittable = context.workload.provide(Splittable)
+        head = yield from compute(lambda: splittable.open_head(cut, received, context.workload_context(round)))
+        step_s = decision.cost.seconds / (count_batches(context.work_size) + 1)
+        reply: Blob = b""
+        for step in itertools.count(1):
+            if (batch := (yield from compute(functools.partial(head.advance, reply), seconds=step_s))) is None:
+                break
+            reply = yield from self._call(protocol.BATCH, round, batch, step)
+        metrics = protocol.unpack_metrics((yield from self._call(protocol.FINISH, round, b"", step)))
+
+        def pack() -> Payload:
+            require(is_finite(trained := head.tensors()), DIVERGED)
+            # The residual is kept by tensor name, so it outlasts a move of the cut.
+            index = context.run.device_index
+            update, state["residual"] = codec.pack_update(trained, received, state["residual"], round, index)
+            return Payload.of(update)
+
+        return TaskOutput(context.work_size.samples, metrics, (yield from compute(pack)), state)
+
+    def _call(self, subject: str, round: int, body: Blob, step: int = 0) -> Coroutine[Blob]:
+        machine, asked_at = self.context.machine, self.context.machine.port.now
+        try:
+            return (yield from machine.calls.call(topics.COORDINATOR, subject, round, body, step=step))
+        except Declined as error:
+            if str(error).startswith(protocol.FINAL):
+                raise Refused(str(error)) from error
+            raise TransferFailed(str(error)) from error  # a new attempt follows, if the task is still wanted
+        finally:
+            self._waited_s += machine.port.now - asked_at
+
+
+MODE = SplitDevice

@@ -1,0 +1,1 @@
+"""Records a device's energy profile."""

@@ -1,0 +1,63 @@
+"""Records this device's profile: it rests, and then trains under a meter at several sizes."""
+
+import functools
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from device_agent.meters import Meter, measure
+from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.errors import Failed
+from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.workloads import build_workload
+from lowtide_core.runtime.policy import TESTBED
+from lowtide_profiles.making import make_profile
+from lowtide_profiles.profile import Profile
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The trainings that a profile is recorded from."""
+
+    task_config: TaskConfig
+    sizes: Sequence[int]  # in samples
+    repeats: int
+    window_s: float  # a training is repeated for this long, or for as long as the meter needs
+
+
+def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], None]) -> Profile:
+    trainings = dict(_training(plan.task_config, samples) for samples in plan.sizes)
+    window_s = max(plan.window_s, meter.shortest_s)
+    say(f"Recording with {meter.name}, for at least {window_s * (plan.repeats * len(trainings) + 2):.0f} s.")
+
+    def read(work: Callable[[], object]) -> Cost:
+        cost = measure(meter, work, at_least_s=window_s)
+        if not cost.joules:
+            raise Failed(f"The meter {meter.name} gave no figure, so nothing was written. {cost.note}")
+        return cost
+
+    idle_watts = None
+    if meter.includes_idle:
+        time.sleep(window_s)  # loading torch has just kept the device busy, and some meters lag
+        rest = read(lambda: time.sleep(window_s))
+        idle_watts = meter.idle_watts = (rest.joules or 0.0) / rest.seconds
+        say(f"Idle: {idle_watts:.4g} W")
+    for train in trainings.values():
+        train()  # the first call loads code and fills caches
+    readings: dict[WorkSize, list[Cost]] = {work_size: [] for work_size in trainings}
+    for _ in range(plan.repeats):  # sizes alternate, so that a device that warms up does not tilt the line
+        for work_size, train in trainings.items():
+            cost = read(train)
+            readings[work_size].append(cost)
+            say(f"{work_size.samples} samples: {cost.joules:.4g} J in {cost.seconds:.3g} s ({cost.source})")
+    how = "Recorded with" if meter.source == "measured" else "Modelled, not measured, with"
+    source = f"{how} {meter.name} on {platform.system()} {platform.machine()}, {datetime.now(UTC):%Y-%m-%d}."
+    return make_profile(name, source, readings, idle_watts)
+
+
+def _training(task_config: TaskConfig, samples: int) -> tuple[WorkSize, Callable[[], object]]:
+    workload = build_workload(replace(task_config, data=replace(task_config.data, samples_per_device=samples)), TESTBED)
+    size, context = workload.work_size(workload.prepare(0)), workload.context(0, 0)
+    return size, functools.partial(workload.train, workload.initial(context), context)

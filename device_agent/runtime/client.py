@@ -1,0 +1,203 @@
+import contextlib
+from collections.abc import Callable
+
+from device_agent.config.device_config import DeviceConfig
+from device_agent.energy.estimates import EstimateSender
+from device_agent.energy.ledger import DeviceLedger
+from device_agent.modes.base import MODES
+from device_agent.runtime.context import DeviceContext
+from device_agent.runtime.state import AgentState, RunState
+from device_agent.runtime.task_runner import UNAVAILABLE, TaskRunner
+from lowtide_core import format_1
+from lowtide_core.allocator import release_freed_buffers
+from lowtide_core.data.datasets import DataUnavailable
+from lowtide_core.grid.signal import Uncovered
+from lowtide_core.learning.workloads.base import SendsPartitions, Workload
+from lowtide_core.limits import MAX_ENTRIES, MAX_TEXT
+from lowtide_core.protocol import topics
+from lowtide_core.protocol.messages import PARTITION, CheckIn, Instructions, Lease, ScheduleTable, Task, TaskResult
+from lowtide_core.runtime.blob_store import BlobStore
+from lowtide_core.runtime.coroutines import Cancelled, Coroutine, CoroutineHandle, compute, wait
+from lowtide_core.runtime.machine import Machine
+
+_SHORTEST_SLEEP_S = 30.0  # while it waits for its own hours
+_REPORTED_BYTES = 2_500  # a device that only ever checks in records that traffic once it comes to this much
+
+
+class RunClient:
+    """A device's part in one run: it follows the coordinator's instructions. `send` saves the state and checks in."""
+
+    def __init__(
+        self, machine: Machine, device: DeviceConfig, state: AgentState, blobs: BlobStore, send: Callable[[bool], None]
+    ) -> None:
+        assert state.run is not None
+        self.run: RunState = state.run
+        self._machine, self._device, self._state, self._blobs, self._send = machine, device, state, blobs, send
+        self._clock_offset: float | None = None
+        self.ledger = DeviceLedger(device, self.run, self._instant)
+        self.runner: TaskRunner | None = None  # these two exist once it has joined
+        self._estimates: EstimateSender | None = None
+        self._problem = ""
+        self._alarm: CoroutineHandle | None = None
+        if self.run.running is not None:
+            self.ledger.record(self.run.running)
+            self.run.running = None
+        self._joining = None if self.run.finished else machine.scheduler.start(self._join())
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has ended, and the coordinator has all of its ledger."""
+        return self.run.finished and not self.run.entries
+
+    @property
+    def can_run_offline(self) -> bool:
+        return self.runner is not None and self.runner.mode.runs_offline and not self.run.finished
+
+    def run_offline(self, table: ScheduleTable, still_offline: Callable[[], bool]) -> None:
+        valid = table.rows and all(0 <= index < len(table.devices) for row in table.rows for index in row)
+        if self.runner is not None and self.can_run_offline and table.run == self.run.run and valid:
+            self.runner.run_offline(table, still_offline)
+
+    def leave(self) -> None:
+        for handle in filter(None, (self._joining, self._alarm)):
+            handle.cancel()
+        if self.runner is not None:
+            self.runner.leave()
+
+    def on_waking(self) -> None:
+        if self._estimates is not None:
+            self._estimates.renew()
+
+    def check_in(self, incarnation: int, sequence: int, *, quiet: bool) -> CheckIn:
+        run, sender = self.run, None if quiet else self._estimates
+        return CheckIn(
+            run.run,
+            incarnation,
+            sequence,
+            run.round,
+            run.began_in,
+            samples=sender.work_size.samples if sender and sender.estimates else 0,
+            estimates=sender.estimates if sender else None,
+            details=sender.details if sender else None,
+            ledger_id=run.ledger_id,
+            first_entry=run.first_entry,
+            entries=() if quiet else tuple(run.entries[:MAX_ENTRIES]),
+            result=run.result if self.runner else None,
+            problem=self._problem,
+            closed=run.finished and len(run.entries) <= MAX_ENTRIES,
+            trainings=run.trainings if run.finished else 0,
+            quiet=quiet,
+        )
+
+    def follow(self, instructions: Instructions, *, answered: bool) -> Lease | None:
+        """Returns the sleep that the device may now take. `answered`: the instructions follow its latest check-in."""
+        run, ledger, runner = self.run, self.ledger, self.runner
+        run.round = min(max(run.round, instructions.round), run.config.rounds)
+        if run.config.clock.wall:
+            self._clock_offset = run.config.clock.start + instructions.elapsed_s - self._machine.port.now
+        backlog = len(run.entries) > MAX_ENTRIES
+        ledger.confirm(instructions.recorded)
+        if instructions.finished:
+            self._finish(backlog and answered)
+            return None
+        if runner is None or self._estimates is None:
+            return None
+        lease = self._assign(runner, instructions.task) or instructions.lease
+        news = self._estimates.on_instructions(instructions, answered=answered)
+        if news or (answered and (backlog or instructions.again)):
+            self._send(False)
+            return None
+        if lease is None or not answered or runner.busy:
+            return None
+        run.until, runner.context.cached_model = lease.until, None
+        if 2 * (run.round - run.accounted_until) >= run.config.horizon:
+            ledger.record_sleep(before=run.round)
+        if sum(run.unrecorded_bytes.values()) > _REPORTED_BYTES:
+            ledger.record_traffic_and_idle(min(run.round, run.config.rounds - 1))
+        return lease
+
+    def _assign(self, runner: TaskRunner, task: Task | None) -> Lease | None:
+        """On the wall clock, a task waits for the device's own hours, and a long wait is slept through."""
+        now = self._instant()
+        if task is None or now is None or runner.busy or self.run.result is not None:
+            runner.assign(task)
+            return None
+        starts = []
+        with contextlib.suppress(Uncovered):
+            starts = [start for start, end in self.ledger.accountant.intensity.window(task.round) if end > now]
+        if not starts:
+            self.run.result = TaskResult(*task.key, problem=UNAVAILABLE)
+            self._send(False)
+        elif (wait_s := starts[0] - now) <= 0:
+            runner.assign(task)
+        elif wait_s >= _SHORTEST_SLEEP_S and self.run.config.sleeps:
+            return Lease(task.round, wait_s)
+        elif self._alarm is None or self._alarm.done:
+            self._alarm = self._machine.scheduler.start(self._check_in_after(wait_s))
+        return None
+
+    def _check_in_after(self, seconds: float) -> Coroutine[None]:
+        yield from wait(None, self._machine.port.now + seconds)
+        self._send(False)
+
+    def _finish(self, more_to_send: bool) -> None:
+        self.leave()
+        if not self.run.finished and not (self.runner and self.runner.busy):
+            self.run.finished = more_to_send = True
+            self.ledger.record_sleep(before=self.run.round)
+            self.ledger.record_traffic_and_idle(max(0, self.run.round - 1))
+            self._machine.notify(f"Run {self.run.run} has finished.")
+        if more_to_send:
+            self._send(False)
+
+    def _join(self) -> Coroutine[None]:
+        machine, device, run = self._machine, self._device, self.run
+        try:
+            mode = MODES.load_built_in(run.config.mode)
+            device.check_consent(run.config, mode.needs)
+            workload, codec = device.open_workload(run.config)
+            workload, samples = yield from self._load_data(workload)
+            estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples))
+            parts = machine, device, self._state, run, self.ledger, self._blobs
+            context = DeviceContext(*parts, workload, codec, estimates, on_changed=lambda: self._send(True))
+            runner = TaskRunner(mode(context), lambda: self._send(False))
+            yield from runner.recover()
+            self._estimates, self.runner = estimates, runner
+        except Cancelled:
+            return
+        except Exception as error:  # the agent stays up for the next run, and the coordinator is told why
+            self._problem = (str(error) or repr(error))[:MAX_TEXT]
+            machine.notify(f"Cannot take part in run {run.run}: {self._problem}")
+        self._send(False)
+
+    def _load_data(self, workload: Workload) -> Coroutine[tuple[Workload, int]]:
+        """The workload on this device's data, which the coordinator sends if need be, and the number of samples."""
+        run, blobs = self.run, self._blobs
+
+        def prepare() -> tuple[Workload, int]:
+            if run.worked < 0 and not (run.has_partition or run.mode_state or run.result):
+                blobs.keep_only(())  # what lies there is from another run
+            if run.upgrading:
+                format_1.upgrade_blobs(blobs, run.config.model_spec)
+                run.upgrading = False
+            ready = workload
+            if run.has_partition:
+                ready = workload.provide(SendsPartitions).with_partition(blobs.get(PARTITION))
+            samples = ready.prepare(run.device_index)
+            if self._device.policy.real_devices:
+                release_freed_buffers()  # the rest of the data set
+            return ready, samples
+
+        try:
+            return (yield from compute(prepare))
+        except DataUnavailable:
+            if run.config.task_config.data.partition == "local":
+                raise
+        self._machine.notify("The data set is not on this device, so the coordinator is asked for its partition.")
+        partition = yield from self._machine.calls.call(topics.COORDINATOR, PARTITION, run.round)
+        yield from compute(lambda: blobs.put(PARTITION, partition, durable=True))
+        run.has_partition = True
+        return (yield from compute(prepare))
+
+    def _instant(self) -> float | None:
+        return None if self._clock_offset is None else self._clock_offset + self._machine.port.now

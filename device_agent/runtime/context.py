@@ -1,0 +1,159 @@
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from device_agent.config.device_config import DeviceConfig
+from device_agent.energy.estimates import EstimateSender
+from device_agent.energy.estimator import Measured
+from device_agent.energy.ledger import DeviceLedger
+from device_agent.runtime.state import AgentState, RunState
+from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.accounting.ledger import Activity, Entry
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.errors import Refused
+from lowtide_core.learning.tensors import join_groups, split_groups
+from lowtide_core.learning.workloads.base import CollectsData, Context, Workload
+from lowtide_core.protocol import topics
+from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
+from lowtide_core.protocol.messages import PARTITION, Task
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime.blob_store import BlobStore
+from lowtide_core.runtime.coroutines import Cancelled, Coroutine, compute
+from lowtide_core.runtime.machine import Machine
+
+T = TypeVar("T")
+
+# What a device keeps from round to round, by owner: "workload", "residual" (the codec's), and the mode's own.
+LocalState: TypeAlias = defaultdict[str, Tensors]
+
+RESULT = "result"  # its key in the blob store
+
+
+class PartialWork(NamedTuple):
+    """Work that is only a part of a training, such as one half of a split model."""
+
+    cost: Cost  # as expected
+    detail: str  # for its ledger row
+    waited_s: Callable[[], float]  # how long it has waited for others
+
+
+@dataclass(eq=False)
+class DeviceContext:
+    """What a mode works with on a device: the workload, downloads, state between rounds, and measured work."""
+
+    machine: Machine
+    device: DeviceConfig
+    state: AgentState
+    run: RunState
+    ledger: DeviceLedger
+    blobs: BlobStore
+    workload: Workload
+    codec: UpdateCodec
+    estimates: EstimateSender
+    on_changed: Callable[[], None]  # has the state saved, and tells the coordinator
+    kept_blobs: set[str] = field(default_factory=set)  # keys that the mode still needs
+    cached_model: tuple[bytes, Blob] | None = None  # by its digest
+    _warm: bool = False
+
+    @property
+    def work_size(self) -> WorkSize:
+        """Of one training."""
+        return self.estimates.work_size
+
+    def workload_context(self, round: int, state: LocalState | None = None) -> Context:
+        return self.workload.context(round, self.run.device_index, None if state is None else state["workload"])
+
+    def expected(self, size: WorkSize) -> Cost:
+        return self.device.estimator.expected(size, self.state.measured)
+
+    def download(self, task: Task, *, cache: bool = False) -> Coroutine[Blob]:
+        """`cache` holds the model until the device sleeps, in case it is asked to train on it next."""
+        ref, cached, self.cached_model = task.model, self.cached_model, None
+        if ref is None or ref.size > self.codec.model_bytes:
+            raise Refused("the model has the wrong size")
+        if cached is not None and cached[0] == ref.digest:
+            return cached[1]
+        model = yield from self.machine.fetcher.fetch(topics.COORDINATOR, ref)
+        self.cached_model = (ref.digest, model) if cache else None
+        return model
+
+    def load_state(self, round: int) -> Coroutine[LocalState]:
+        """As it was before this round, also when the round is being redone."""
+        if not (earlier := [saved for saved in self.run.saved_rounds if saved < round]):
+            return split_groups({})
+        return split_groups(unpack_arrays((yield from compute(lambda: self.blobs.get(f"state-{earlier[-1]}")))))
+
+    def save_state(self, round: int, state: LocalState) -> Coroutine[None]:
+        """The state from before this round stays too, in case the round has to be redone."""
+        run, tensors = self.run, join_groups(state)
+
+        def save() -> None:
+            self.blobs.keep_only(self.kept_blobs | {PARTITION, RESULT, *(f"state-{r}" for r in run.saved_rounds)})
+            if tensors or run.saved_rounds:
+                self.blobs.put(f"state-{round}", pack_arrays(tensors), durable=self.device.policy.real_devices)
+
+        if tensors or run.saved_rounds or self.kept_blobs:
+            yield from compute(save)
+        if tensors or run.saved_rounds:
+            run.saved_rounds = (*[earlier for earlier in run.saved_rounds if earlier < round][-1:], round)
+
+    def collect(self, task: Task, model: Callable[[], Tensors], state: LocalState) -> Coroutine[None]:
+        """Adds fresh samples to the state, if the workload gathers its own data."""
+        if (collector := self.workload.optional(CollectsData)) is not None:
+            size, context = collector.collection_size(self.work_size.samples), self.workload_context(task.round, state)
+            collecting = compute(lambda: collector.collect(model(), context), seconds=self.expected(size).seconds)
+            yield from self.measured(collecting, task, "collection", size)
+
+    def run_portable(self, call: Callable[[], T], task: Task, activity: Activity, size: WorkSize) -> Coroutine[T]:
+        """Measures a picklable call, which a replay may run in another process."""
+        return self.measured(compute(call, seconds=self.expected(size).seconds, portable=True), task, activity, size)
+
+    def measured(
+        self, work: Coroutine[T], task: Task, activity: Activity, size: WorkSize, part: PartialWork | None = None
+    ) -> Coroutine[T]:
+        """Runs the work and records it in the ledger as an attempt of its own, also if it fails or comes too late."""
+        expected, detail, waited_s = part or (None, "", float)
+        run, round, port = self.run, task.round, self.machine.port
+        reading = self.device.estimator.reading(size, None if expected else self.state.measured)
+        if not self._warm and (reading is not None or self.device.policy.real_devices):
+            yield from compute(self.workload.warm_up)
+            self._warm = True
+
+        # Saved before the work begins, so that a crash during it leaves a row of unknown cost.
+        if round != run.worked:
+            run.worked, run.attempts = round, {}
+        attempt = run.attempts.get(activity, 0)
+        run.attempts[activity] = attempt + 1
+        run.running = Entry(round, activity, attempt=attempt, source="unknown", note="the agent was stopped")
+        self.ledger.record_sleep(before=round)
+        run.accounted_until = max(run.accounted_until, round + 1)
+        if task.scheduled and round > run.began_in:
+            run.began_in, run.trainings = round, run.trainings + 1
+        self.on_changed()
+
+        if reading is not None:
+            try:
+                yield from reading.start(self.machine)
+            except Cancelled:  # it was still waiting for the meter
+                run.running = None
+                raise
+        started, failure = port.now, None
+        try:
+            result = yield from work
+        except Exception as error:
+            failure = error
+
+        # Working time is not idle time. A profile's figure leaves out waiting for others, and a meter's does not.
+        run.idle_s -= port.now - started - (waited_s() if reading is None else 0.0)
+        cost = (expected or self.expected(size)) if reading is None else (yield from reading.stop(self.machine))
+        if failure is not None and reading is None:
+            cost = replace(cost, source="modelled", note="it was cut short, and is counted as if whole")
+        run.running = None
+        self.ledger.record_work(round, activity, attempt, cost, detail)
+        if failure is not None:
+            raise failure
+        if reading is not None and expected is None and cost.joules is not None and size == self.work_size:
+            self.state.measured = Measured(size, cost)
+            self.estimates.reset()
+        return result

@@ -1,0 +1,38 @@
+"""Device profiles from a live run's record."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from device_agent.profiling.from_ledger import ONLY_HALF, profile_from_ledger
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.storage.record import Record
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.errors import require
+from lowtide_core.learning.workloads import build_workload
+from lowtide_core.runtime.policy import POLICIES
+from lowtide_core.settings import parse_table
+from lowtide_profiles.profile import Profile
+
+
+def profiles_of_run(folder: Path) -> dict[str, Profile | None]:
+    """By device. None for one that measured no training, or kept its joules to itself."""
+    entries: dict[str, list[Entry]] = defaultdict(list)
+    with Record.open(folder) as record:
+        description, devices = record.description(), [device for device in record.devices() if device.name]
+        require(POLICIES[description.kind].real_time, f"{folder} is a replay, which measures nothing.")
+        for entry in record.ledger():
+            if entry.activity in ("training", "idle"):
+                entries[entry.device].append(entry)
+    experiment = parse_table(description.experiment, Experiment)
+    require(experiment.mode != "split", ONLY_HALF)
+    workload = build_workload(experiment.task_config, replace(POLICIES[description.kind], trains=False))
+    origin = f"the run {folder.resolve().name}"
+    sizes = {device.name: workload.work_size(device.samples) for device in devices}
+    profiles = {name: profile_from_ledger(name, origin, size, entries[name]) for name, size in sizes.items()}
+    require(
+        any(profiles.values()),
+        f"{folder} holds no measured training with its joules. Give the devices a meter, and set share_details; "
+        "or run `lowtide profile from-ledger` on each device.",
+    )
+    return profiles

@@ -1,0 +1,74 @@
+"""The files that experiments name, packed for a machine that shares no folder with this one."""
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowtide.comparison.jobs import CellJob
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_core.data.datasets import DATASETS
+from lowtide_core.errors import require
+from lowtide_core.file_ref import map_files, named_files
+from lowtide_core.files import cache_folder
+from lowtide_core.settings import as_table, parse_table
+
+MAX_BUNDLE_BYTES = 2_000_000_000  # it is held in memory here, on the scheduler and on each worker
+_CACHE = "cache"
+
+
+@dataclass(frozen=True)
+class InputBundle:
+    """A zip archive of those files, and where each setting's lie in it."""
+
+    archive: bytes
+    paths: dict[str, str]  # from a setting, such as /home/me/net.py:build, to the same in the archive
+    cached: frozenset[str]  # built-in data sets that come along
+
+    def relocate(self, job: CellJob, root: Path, folder: Path) -> CellJob:
+        """The job as it is run where the archive has been unpacked into `root`."""
+        moved = {text: f"{root}/{path}" for text, path in self.paths.items()}
+        table = map_files(as_table(job.experiment), Experiment, lambda key, ref, text: moved.get(text, text))
+        cache = root / _CACHE if self.cached.intersection(job.experiment.data.datasets) else None
+        return CellJob(parse_table(table, Experiment), job.policy, folder, cache)
+
+
+def bundle_inputs(jobs: Sequence[CellJob]) -> InputBundle:
+    parents: dict[Path, int] = {}
+    moved, contents = {}, dict[str, Path]()
+    for text, paths in {text: paths for job in jobs for _, _, text, paths in named_files(job.experiment)}.items():
+        parent = next(p for p in Path(text).parents if all(p in path.parents for path in paths))
+        number = parents.setdefault(parent, len(parents))
+        moved[text] = f"{number}/{text.removeprefix(str(parent)).lstrip(os.sep)}"
+        contents |= {f"{number}/{path.relative_to(parent)}": path for path in paths}
+    read = (job.experiment.data for job in jobs if job.policy.trains)
+    loaded = {name for data in read if data.dir is None for name in data.datasets}
+    cached = frozenset(name for name in DATASETS.built_in() if name in loaded and (cache_folder() / name).is_dir())
+    return InputBundle(pack(contents | {f"{_CACHE}/{name}": cache_folder() / name for name in cached}), moved, cached)
+
+
+def pack(contents: Mapping[str, Path]) -> bytes:
+    """A zip archive of these files and folders, each under its key."""
+    files, size = [], 0
+    for key, path in contents.items():
+        walked = (Path(parent, name) for parent, _, names in os.walk(path, followlinks=True) for name in names)
+        for file in filter(Path.is_file, walked if path.is_dir() else [path]):
+            size += file.stat().st_size
+            require(
+                size <= MAX_BUNDLE_BYTES,
+                f"With {path}, the files to send are over the limit of {MAX_BUNDLE_BYTES / 1e9:g} GB. "
+                "Name a folder that holds only what the experiment reads.",
+            )
+            files.append((file, Path(key) / file.relative_to(path)))
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
+        for file, name in files:
+            archive.write(file, name)
+    return buffer.getvalue()
+
+
+def unpack(archive: bytes, folder: Path) -> None:
+    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+        opened.extractall(folder)

@@ -1,0 +1,62 @@
+"""Reads an experiment from its file and from `--set`."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lowtide.config.defaults import resolve
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_core.errors import Refused, require, suggestion
+from lowtide_core.file_ref import anchor_paths
+from lowtide_core.settings import TomlTable, as_table, merged, read_toml
+
+_SHIPPED = Path(__file__).parents[1] / "experiments"
+
+
+def shipped_experiments() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def load_experiment(source: str | Path | None = None, settings: Mapping[str, Any] | None = None) -> Experiment:
+    """`source` is a file, or the name of a shipped experiment. `settings` overrides it by dotted key."""
+    return resolve(read_settings(source, settings))
+
+
+def read_settings(source: str | Path | None, settings: Mapping[str, Any] | None = None) -> TomlTable:
+    """Only the keys that the user set, with every path absolute."""
+    table = {} if source is None else _read(Path(source))
+    for dotted, value in (settings or {}).items():
+        for key in reversed(dotted.split(".")):
+            value = {key: value}
+        table = merged(table, anchor_paths(as_table(value), Experiment, Path.cwd()))
+    return table
+
+
+def parse_settings(assignments: Iterable[str]) -> TomlTable:
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        require(equals and key.strip(), f"--set takes KEY=VALUE, such as training.epochs=2, not '{assignment}'.")
+        settings[key.strip()] = parse_value(text)
+    return settings
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value. A bare word is a string, also in a list, since shells strip quotes."""
+    text = text.strip()
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (RecursionError, ValueError):
+        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
+            return [parse_value(part) for part in text[1:-1].split(",") if part.strip()]
+        return text
+
+
+def _read(path: Path) -> TomlTable:
+    if not path.is_file() and str(path) in shipped_experiments():
+        path = _SHIPPED / f"{path}.toml"
+    if not path.is_file():
+        hint = "" if path.suffix else suggestion(path.name, shipped_experiments())
+        raise Refused(f"There is no experiment file '{path}'. {hint}".strip())
+    return anchor_paths(as_table(read_toml(path)), Experiment, path.resolve().parent)

@@ -1,0 +1,1 @@
+"""Runs an experiment into its folder, with the driver that suits it."""

@@ -1,0 +1,59 @@
+"""An open run: from locking its folder to its summary, whichever driver runs it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lowtide.results import read
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.rounds.pace import Pace
+from lowtide_coordinator.server import Coordinator
+from lowtide_coordinator.storage.folder import RunFolder, open_folder
+from lowtide_coordinator.storage.progress import Changes, RoundRecord
+from lowtide_coordinator.storage.summary import Summary
+
+
+class Observer:
+    """Is told how a run goes. This one shows nothing."""
+
+    def started(self, folder: Path, first_round: int, rounds: int) -> None: ...
+
+    def committed(self, round: RoundRecord, grams: float) -> None:
+        """`grams` is the run's total so far."""
+
+    def notice(self, text: str) -> None: ...
+
+
+class RunHandle:
+    """What a driver is given: it starts the coordinator here, and passes back its changes to be saved."""
+
+    coordinator: Coordinator
+
+    def __init__(self, folder: RunFolder, observer: Observer) -> None:
+        self.folder, self.resolved, self.observer = folder, folder.resolved, observer
+
+    def start(self, expected: Sequence[str], pace: Pace) -> Coordinator:
+        store = self.folder.store
+        progress = replace(store.progress(), grams=store.total_grams())
+        self.coordinator = Coordinator(self.resolved, progress, store.devices(), expected, self.folder.blobs, pace)
+        return self.coordinator
+
+    def save(self, changes: Changes) -> None:
+        self.folder.save(changes)
+        for round in changes.rounds:
+            self.observer.committed(round, self.coordinator.progress.grams)
+
+
+def open_run(
+    resolved: ResolvedExperiment, out: Path, observer: Observer, drive: Callable[[RunHandle], None]
+) -> Summary:
+    """Begins or resumes the run in `out`. `drive` starts the coordinator, and runs it until it stops."""
+    with open_folder(out, resolved) as folder:
+        if folder is None:
+            observer.notice(f"The run in {out} has already finished.")
+            return read(out).summary
+        for warning in resolved.warnings:
+            observer.notice(f"Warning: {warning}")
+        observer.started(out, folder.store.progress().round, resolved.config.rounds)
+        drive(handle := RunHandle(folder, observer))
+        return folder.finish(handle.coordinator.model)

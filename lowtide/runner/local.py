@@ -1,0 +1,110 @@
+"""`lowtide run`: a broker, the coordinator and every agent on this machine, over real MQTT."""
+
+import asyncio
+import contextlib
+import multiprocessing.connection
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from device_agent.runtime.service import drive_agent
+from device_agent.runtime.state_dir import StateDir
+from lowtide.runner.handle import RunHandle
+from lowtide.runner.live import coordinate
+from lowtide.runner.processes import follow_parent, process_context, usable_cores
+from lowtide.simulation.fleet import build_fleet
+from lowtide_broker.access import Tokens
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_core.errors import Failed, require
+from lowtide_core.mqtt.connection import Endpoint
+from lowtide_core.mqtt.driver import ComputeThread
+from lowtide_core.protocol.topics import COORDINATOR
+
+_LOOPBACK = "127.0.0.1"
+_SPARE_DESCRIPTORS = 200
+
+
+def run_locally(handle: RunHandle, workers: int | None = None) -> None:
+    resolved, scratch = handle.resolved, handle.folder.scratch
+    names = resolved.device_names
+    allow_sockets(len(names))
+    tokens = Tokens.issue([COORDINATOR, *names])
+    context = process_context()
+    # One meter cannot tell two trainings apart, so metered agents take turns in one process.
+    count = 1 if resolved.experiment.fleet.meter else min(workers or usable_cores(), len(names))
+    with _children() as children:
+        port_out, port_in = context.Pipe(duplex=False)
+        children.append(context.Process(target=_serve_broker, args=(tokens, port_in), name="broker"))
+        children[0].start()
+        port_in.close()
+        try:
+            port = port_out.recv()
+        except EOFError:
+            raise Failed("The broker could not start on the loopback address.") from None
+        endpoints = [Endpoint(_LOOPBACK, port, name, token) for name, token in tokens.tokens.items()]
+        for index in range(count):
+            arguments = (resolved, scratch, endpoints[1 + index :: count])
+            children.append(context.Process(target=_host_agents, args=arguments, name="agents"))
+            children[-1].start()
+        asyncio.run(_supervise(handle, endpoints[0], names, children))
+
+
+def allow_sockets(connections: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * connections + _SPARE_DESCRIPTORS
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            enough = hard == resource.RLIM_INFINITY or hard >= connections + _SPARE_DESCRIPTORS
+            require(enough, f"{connections} connections need more open files than `ulimit -Hn` allows ({hard}).")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+@contextlib.contextmanager
+def _children() -> Iterator[list[BaseProcess]]:
+    children: list[BaseProcess] = []
+    try:
+        yield children
+    finally:  # all that they must remember is on disk already
+        started = [child for child in children if child.pid is not None]
+        for child in reversed(started):
+            child.kill()
+        for child in started:
+            child.join()
+
+
+async def _supervise(handle: RunHandle, endpoint: Endpoint, names: list[str], children: list[BaseProcess]) -> None:
+    running = asyncio.create_task(coordinate(handle, endpoint, names))
+    while not (await asyncio.wait([running], timeout=0.5))[0]:
+        for child in children:
+            if not child.is_alive():
+                running.cancel()
+                raise Failed(f"The process of the {child.name} died ({child.exitcode}). The same command resumes it.")
+    running.result()
+
+
+def _serve_broker(tokens: Tokens, port: "multiprocessing.connection.Connection[int, int]") -> None:
+    from lowtide_broker.embedded import embedded_broker
+
+    follow_parent()
+    with embedded_broker(tokens, _LOOPBACK) as broker:
+        port.send(broker.port)
+        threading.Event().wait()
+
+
+def _host_agents(resolved: ResolvedExperiment, scratch: Path, endpoints: Sequence[Endpoint]) -> None:
+    follow_parent()
+    devices = {device.name: device for device in build_fleet(resolved, scratch)}
+
+    async def host() -> None:
+        thread = ComputeThread()
+        agents = [(devices[e.username], StateDir(scratch / e.username, resolved.policy), e) for e in endpoints]
+        await asyncio.gather(*(drive_agent(*agent, thread, lambda _: None) for agent in agents))
+
+    try:
+        asyncio.run(host())
+    except Failed as error:
+        sys.exit(f"The agents stopped: {error}")

@@ -1,0 +1,1 @@
+"""Replays: simulated devices, an in-memory broker and a virtual clock."""

@@ -1,0 +1,163 @@
+import functools
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowtide_core.errors import Failed
+from lowtide_core.runtime import events
+from lowtide_core.runtime.machine import Machine
+
+# How long each copy of a message to a receiver takes. None at all loses it; two repeat it.
+NetworkModel = Callable[[events.Publish, str], Sequence[float]]
+
+_TICK = events.Tick()
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A state machine on the bus, with its subscriptions and its timer."""
+
+    machine: Machine
+    save: Callable[[Any], None] | None
+    filters: set[str] = field(default_factory=set)
+    will: events.Publish | None = None
+    alive: bool = True
+    stopped: bool = False
+    timer_at: float = math.inf
+
+
+class Bus:
+    """An in-memory broker and a virtual clock, on which any number of state machines can run."""
+
+    def __init__(
+        self, notify: Callable[[str, str], None], pool: Executor | None = None, network: NetworkModel | None = None
+    ) -> None:
+        """`notify` takes a machine's name and its notice. Portable work goes to the pool, if there is one."""
+        self.now = 0.0
+        self._notify, self._pool, self._network = notify, pool, network
+        self._instant: deque[tuple[Node, events.Event]] = deque()
+        self._later: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._routes: dict[str, dict[Node, None]] = {}
+        self._retained: dict[str, events.Received] = {}
+        self._wildcards: dict[str, str] = {}  # for each topic, the one filter with a "+" that can match it
+
+    def add(self, machine: Machine, save: Callable[[Any], None] | None = None) -> Node:
+        node = Node(machine, save)
+        self._instant.append((node, _TICK))
+        return node
+
+    def kill(self, node: Node) -> None:
+        """As SIGKILL would: what it had not saved is lost, and its will is published."""
+        node.alive = False
+        will = node.will
+        self._disconnect(node)
+        if will is not None:
+            self._publish(will)
+
+    def at(self, time: float, call: Callable[[], None]) -> None:
+        heapq.heappush(self._later, (time, next(self._order), call))
+
+    def run(self, done: Callable[[], bool]) -> None:
+        instant, later = self._instant, self._later
+        while True:
+            while instant:
+                self._feed(*instant.popleft())
+            if done():
+                return
+            if not later:
+                raise Failed("The run is stuck: nobody has anything left to do.")
+            time, _, call = heapq.heappop(later)
+            self.now = max(self.now, time)
+            call()
+
+    def _feed(self, node: Node, event: events.Event) -> None:
+        if not node.alive or (type(event) is events.Received and not node.filters):
+            return
+        for action in node.machine.handle(event, self.now):
+            _PERFORM[type(action)](self, node, action)
+        if (wake_at := node.machine.wake_at) < node.timer_at:
+            node.timer_at = wake_at
+            self.at(wake_at, lambda: self._tick(node, wake_at))
+
+    def _tick(self, node: Node, planned_for: float) -> None:
+        if node.timer_at == planned_for:
+            node.timer_at = math.inf
+            self._feed(node, _TICK)
+
+    def _publish(self, action: events.Publish) -> None:
+        topic, routes = action.topic, self._routes
+        if (wildcard := self._wildcards.get(topic)) is None:
+            root, direction, _, *rest = topic.split("/")
+            wildcard = "/".join([root, direction, "+", *rest])
+            if direction != "all":
+                self._wildcards[topic] = wildcard
+        event = events.Received(topic, action.packet.message, action.packet.body)
+        if action.retain:
+            self._retained[topic] = event
+        for node in routes.get(topic) or routes.get(wildcard) or ():
+            if self._network is None:
+                self._instant.append((node, event))
+            else:
+                for delay_s in self._network(action, node.machine.port.name):
+                    self.at(self.now + delay_s, functools.partial(self._feed, node, event))
+
+    def _compute(self, node: Node, work: events.Compute) -> None:
+        result = self._pool.submit(work.call).result if self._pool and work.portable else work.call
+
+        def finish() -> None:
+            if node.alive:
+                try:
+                    self._instant.append((node, events.Computed(work, result())))
+                except BrokenExecutor as error:
+                    raise Failed("A worker process died. If memory ran out, lower --workers.") from error
+                except Exception as error:
+                    self._instant.append((node, events.Computed(work, error=error)))
+
+        self.at(self.now + work.seconds, finish)
+
+    def _connect(self, node: Node, action: events.Connect) -> None:
+        node.will = action.will
+        for topic in action.subscriptions:
+            self._subscribe(node, topic)
+        self._instant.append((node, events.Connected()))
+
+    def _disconnect(self, node: Node) -> None:
+        node.will = None
+        for topic in list(node.filters):
+            self._unsubscribe(node, topic)
+
+    def _subscribe(self, node: Node, topic: str) -> None:
+        node.filters.add(topic)
+        self._routes.setdefault(topic, {})[node] = None
+        if topic in self._retained:
+            self._instant.append((node, self._retained[topic]))
+
+    def _unsubscribe(self, node: Node, topic: str) -> None:
+        if topic in node.filters:
+            node.filters.remove(topic)
+            del self._routes[topic][node]
+            if not self._routes[topic]:
+                del self._routes[topic]
+
+    def _stop(self, node: Node) -> None:
+        node.stopped, node.alive = True, False
+        self._disconnect(node)
+
+
+_PERFORM: dict[type, Callable[[Bus, Node, Any], object]] = {
+    events.Publish: lambda bus, node, action: bus._publish(action),
+    events.Save: lambda bus, node, action: node.save and node.save(action.record),
+    events.Compute: Bus._compute,
+    events.Connect: Bus._connect,
+    events.Disconnect: lambda bus, node, action: bus._disconnect(node),
+    events.Subscribe: lambda bus, node, action: bus._subscribe(node, action.topic),
+    events.Unsubscribe: lambda bus, node, action: bus._unsubscribe(node, action.topic),
+    events.Notice: lambda bus, node, action: bus._notify(node.machine.port.name, action.text),
+    events.Stop: lambda bus, node, action: bus._stop(node),
+}

@@ -1,0 +1,1 @@
+"""Energy and carbon: the ledger row, and how work and traffic are priced."""

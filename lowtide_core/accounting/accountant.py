@@ -1,0 +1,63 @@
+from dataclasses import dataclass
+
+from lowtide_core.accounting import units
+from lowtide_core.accounting.cost import Cost
+from lowtide_core.accounting.ledger import Activity, Entry, Provenance
+from lowtide_core.accounting.link import Direction, Link
+from lowtide_core.grid.round_intensity import RoundIntensity
+from lowtide_core.grid.signal import Uncovered
+
+
+@dataclass(frozen=True)
+class CarbonAccountant:
+    """Prices work, traffic and sleep on one grid.
+
+    `instant` is the real time, given only on the wall clock; otherwise the device's hours in the round apply.
+    """
+
+    intensity: RoundIntensity
+    pue: float
+
+    def traffic(
+        self, round: int, activity: Direction, detail: str, size: int, link: Link, instant: float | None = None
+    ) -> Entry:
+        cost = Cost(link.joules(activity, size, self.pue), 0.0, "modelled", link.name)
+        return self.work(round, activity, cost, instant, detail=detail, size=size)
+
+    def work(
+        self,
+        round: int,
+        activity: Activity,
+        cost: Cost,
+        instant: float | None = None,
+        *,
+        attempt: int = 0,
+        detail: str = "",
+        size: int = 0,
+    ) -> Entry:
+        signal = self.intensity.signal
+        grams, note = None, f"{cost.note} {stale}".strip() if (stale := signal.stale) else cost.note
+        try:
+            if cost.joules is not None:
+                rate = self.intensity.actual(round) if instant is None else signal.actual(instant, instant)
+                grams = units.grams(cost.joules, rate)
+        except Uncovered as error:
+            note = str(error)
+        source = "unknown" if grams is None else cost.source
+        return Entry(
+            round, activity, "", attempt, detail, cost.joules, grams, size, cost.seconds, 1,
+            source, cost.meter, cost.covers, note,
+        )  # fmt: skip
+
+    def sleep(self, first: int, rounds: int, watts: float) -> Entry:
+        seconds = rounds * self.intensity.clock.round_s
+        grams, note = None, self.intensity.signal.stale
+        try:
+            grams = units.grams(watts * seconds, self.intensity.throughout(first, rounds))
+        except Uncovered as error:
+            note = str(error)
+        last, joules = first + rounds - 1, watts * seconds
+        source: Provenance = "unknown" if grams is None else "modelled"
+        return Entry(
+            last, "sleep", joules=joules, grams=grams, seconds=seconds, rounds=rounds, source=source, note=note
+        )

@@ -1,0 +1,69 @@
+import operator
+from dataclasses import dataclass, fields
+from typing import Literal, TypeAlias, get_args
+
+from lowtide_core.accounting.link import Direction
+from lowtide_core.errors import Refused
+from lowtide_core.grid.signal import STALE
+
+Activity: TypeAlias = Literal[
+    "training", "evaluation", "collection", "upload", "download", "peer", "idle", "sleep", "server"
+]
+Provenance: TypeAlias = Literal["measured", "replayed", "modelled", "unknown"]
+
+COMPUTING: tuple[Activity, ...] = ("training", "evaluation", "collection")
+COMMUNICATION: tuple[Direction, ...] = get_args(Direction)
+
+_ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One row of the ledger. `grams` is None when it is unknown, and `joules` also when the device keeps it private."""
+
+    round: int
+    activity: Activity
+    device: str = ""  # empty for the server, and for traffic summed over the fleet
+    attempt: int = 0
+    detail: str = ""  # for traffic: payload, repair or control
+    joules: float | None = None
+    grams: float | None = None
+    bytes: int = 0
+    seconds: float = 0.0
+    rounds: int = 1  # a stretch of sleep covers this many, ending with `round`
+    source: Provenance = "modelled"
+    meter: str = ""
+    covers: str = ""
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        if not (
+            0 <= self.bytes < _ABSURD
+            and 0 <= self.seconds < _ABSURD
+            and 0 <= (self.joules or 0) < _ABSURD
+            and abs(self.grams or 0) < _ABSURD
+            and 1 <= self.rounds <= self.round + 1
+        ):
+            raise Refused("a ledger entry is out of range")
+
+    def of(self, device: str) -> "Entry":
+        # dataclasses.replace takes five times as long, and this runs for every row.
+        return Entry(
+            self.round, self.activity, device, self.attempt, self.detail, self.joules, self.grams, self.bytes,
+            self.seconds, self.rounds, self.source, self.meter, self.covers, self.note,
+        )  # fmt: skip
+
+    def public(self) -> "Entry":
+        """What leaves a device that does not share its details.
+
+        Computing gives its grams alone. The rest gives only what the coordinator could count for itself,
+        because grams beside a known number of bytes or seconds would give the intensity away.
+        """
+        if self.activity in COMPUTING:
+            note = STALE if STALE in self.note else ""
+            return Entry(self.round, self.activity, "", self.attempt, grams=self.grams, source=self.source, note=note)
+        return Entry(self.round, self.activity, detail=self.detail, bytes=self.bytes, rounds=self.rounds)
+
+
+COLUMNS = tuple(field.name for field in fields(Entry))
+as_row = operator.attrgetter(*COLUMNS)

@@ -1,1 +1,0 @@
-"""Energy, grid signals, grid time and the ledger's rows."""

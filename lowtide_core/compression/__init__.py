@@ -1,0 +1,1 @@
+"""How models and updates are encoded for the wire."""

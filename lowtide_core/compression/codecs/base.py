@@ -1,0 +1,37 @@
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide_core.errors import require
+
+Vector: TypeAlias = NDArray[np.float32]
+
+
+class Codec(ABC):
+    """Encodes a vector in fewer bytes. Their number follows from its length alone, so a dry run can count them."""
+
+    sparse: ClassVar[bool] = False  # it drops values, which an update can bear and a model cannot
+
+    @classmethod
+    def parse(cls, argument: str) -> Self:
+        """From the text after the colon in "blocks:4". Raises Refused."""
+        require(not argument, "it takes nothing after its name")
+        return cls()
+
+    @property
+    def coarse(self) -> bool:
+        """Whether it is too imprecise for biases and normalisation scales, which then get 8 bits."""
+        return False
+
+    @abstractmethod
+    def size(self, count: int) -> int:
+        """The bytes for that many values."""
+
+    @abstractmethod
+    def encode(self, vector: Vector, rng: np.random.Generator) -> bytes: ...
+
+    @abstractmethod
+    def decode(self, payload: memoryview, count: int) -> Vector:
+        """`payload` has the right size. Raises Malformed; the caller checks that the values are finite."""

@@ -1,0 +1,130 @@
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lowtide_core.data.datasets import CUSTOM, DATASETS, Dataset, DatasetLoader, DataUnavailable, Examples, Shape
+from lowtide_core.data.readers.arrays import read_npz
+from lowtide_core.data.readers.function import call, takes
+from lowtide_core.data.readers.images import is_image, read_images
+from lowtide_core.data.readers.labels import renumbering
+from lowtide_core.data.readers.listing import TEST_NAMES, datasets_in, entries
+from lowtide_core.data.settings import Data
+from lowtide_core.errors import Refused, require
+from lowtide_core.plugins import is_file_reference
+
+
+@dataclass(frozen=True)
+class DataLocation:
+    """Finds what `data.dataset` names: a built-in data set, a file, a folder or a function."""
+
+    name: str
+    dir: str | None = None
+    stage: int = 0
+    device: int | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """None for a built-in data set or a function."""
+        if self.name in (CUSTOM, *DATASETS.built_in()) or is_file_reference(self.name):
+            return None
+        return Path(self.name) if Path(self.name).exists() or any(mark in self.name for mark in "./\\") else None
+
+    def provider(self) -> object:
+        """A DatasetLoader or a function, where there is no path."""
+        if self.name == CUSTOM:
+            raise DataUnavailable("The run has data of its own, and this device was given none. Give it a data folder.")
+        return DATASETS.load(f"{self.name}:load" if self.name.endswith(".py") else self.name)
+
+    def open(self, shape: Shape) -> Dataset:
+        """As it is stored, except that images are scaled to a shape that is not empty."""
+        if (path := self.path) is not None:
+            if not path.exists():
+                raise DataUnavailable(f"There is no file or folder {path}.")
+            if not path.is_dir():
+                return read_npz(path)
+            files = [entry for entry in datasets_in(path) if entry.is_file()]
+            require(
+                len(files) <= 1,
+                f'{path} holds several .npz files. Name one, or set data.partition = "local" if each is a device\'s.',
+            )
+            return read_npz(files[0]) if files else read_images(path, shape or None)
+        provider = self.provider()
+        if isinstance(provider, DatasetLoader):
+            return provider.load(None if self.dir is None else Path(self.dir))
+        if not callable(provider):
+            raise Refused(f"The data set {self.name} is a {type(provider).__name__}, not a function.")
+        return call(provider, self.name, stage=self.stage, device=self.device)
+
+    def open_as(self, data: Data) -> Dataset:
+        """In the shape and with the class numbers that the whole run has agreed on."""
+        dataset = self.open(data.shape)
+        classes = len(data.class_names) or data.classes or dataset.classes
+        if dataset.names:
+            dataset = dataset.renumbered(renumbering(dataset.names, data.class_names, self.name), classes)
+        highest = max(int(split.labels.max()) for split in (dataset.train, dataset.test) if split)
+        require(
+            highest < classes,
+            f"{self.name} has the label {highest}, but the run has {classes} classes, from 0. Raise data.classes.",
+        )
+        shape = data.shape or dataset.info.shape
+        return replace(dataset, classes=classes).changed(lambda examples: self._shaped(examples, shape))
+
+    def _shaped(self, examples: Examples, shape: Shape) -> Examples:
+        inputs, own = examples.inputs, examples.inputs.shape[1:]
+        if own != shape and len(own) == 3 and (own[2], *own[:2]) == shape:
+            inputs = inputs.transpose(0, 3, 1, 2)
+        elif own != shape:
+            require(
+                [side for side in own if side > 1] == [side for side in shape if side > 1]
+                or own == (int(np.prod(shape)),),
+                f"{self.name} has samples of shape {own}, but the run's have the shape {shape}.",
+            )
+            inputs = inputs.reshape(-1, *shape)
+        return Examples(np.ascontiguousarray(inputs), examples.labels)
+
+
+@dataclass(frozen=True)
+class LocalData:
+    """What this machine has of a run whose devices bring their own data."""
+
+    test: DataLocation | None
+    devices: tuple[DataLocation, ...]
+
+
+def stage_location(data: Data, stage: int) -> DataLocation:
+    name, folder = data.datasets[stage], data.dir
+    # MNIST and Fashion-MNIST have the same file names, so two official data sets cannot share a folder.
+    several = len(set(data.datasets) & set(DATASETS.built_in()) - {Data.dataset}) > 1
+    if folder is not None and (several or (Path(folder) / name).is_dir()):
+        folder = str(Path(folder) / name)
+    return DataLocation(name, folder, stage)
+
+
+def own_location(data: Data, stage: int, device_index: int) -> DataLocation:
+    """A real device is given one place, which with stages is a folder that has an entry for each."""
+    location = replace(stage_location(data, stage), device=device_index if data.partition == "local" else None)
+    if len(data.stages) < 2 or (path := location.path) is None:
+        return location
+    found = datasets_in(path) if path.is_dir() else []
+    require(
+        len(found) == len(data.stages),
+        f"The run has {len(data.stages)} stages, so {path} must be a folder with a file or subfolder for each.",
+    )
+    return DataLocation(str(found[stage]))
+
+
+def local_data(data: Data, stage: int, devices: int) -> LocalData:
+    location = stage_location(data, stage)
+    if location.name == Data.dataset:  # the default: no data was named
+        return LocalData(None, ())
+    if (path := location.path) is None:
+        if callable(provider := location.provider()) and takes(provider, "device"):
+            return LocalData(None, tuple(replace(location, device=device_index) for device_index in range(devices)))
+        return LocalData(location, ())
+    found = datasets_in(path) if path.is_dir() else []
+    if not found or (found[0].is_dir() and any(map(is_image, entries(found[0])))):  # one data set, not several
+        return LocalData(location, ())
+    tests = [entry for name in TEST_NAMES for entry in found if entry.stem.lower() == name]
+    own = [DataLocation(str(entry)) for entry in found if entry not in tests]
+    return LocalData(DataLocation(str(tests[0])) if tests else None, tuple(own[:devices]))

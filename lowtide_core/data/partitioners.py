@@ -1,0 +1,98 @@
+"""Partitions a training set among devices.
+
+Every device gets the same number of examples, whatever the partition, so that a schedule and its carbon
+do not depend on how the data is split. No example goes to two devices unless a label runs out.
+"""
+
+from collections import deque
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide_core import seeds
+from lowtide_core.data.datasets import DatasetInfo
+from lowtide_core.data.settings import Data
+from lowtide_core.errors import require
+
+Rows: TypeAlias = NDArray[np.intp]
+
+
+def partition_size(data: Data, info: DatasetInfo, devices: int) -> int:
+    usable = info.training_examples - round(data.validation * info.training_examples)
+    size = data.samples_per_device or max(1, usable // devices)
+    require(
+        size * devices <= usable,
+        f"{devices} devices with {size} samples each need more than the {usable} that the data has. "
+        "Lower fleet.devices or data.samples_per_device, or choose a larger data set.",
+    )
+    require(
+        data.partition != "labels" or data.labels_per_device <= info.classes,
+        f"data.labels_per_device is {data.labels_per_device}, but the data has {info.classes} labels.",
+    )
+    return size
+
+
+def partition_rows(data: Data, labels: NDArray[np.int64], classes: int, devices: int, seed: int) -> tuple[Rows, Rows]:
+    """One row of indices for each device, and the indices of the validation set."""
+    size = partition_size(data, DatasetInfo((), classes, len(labels)), devices)
+    rng = seeds.stream(seed, "partition")
+    validation, pool = np.split(rng.permutation(len(labels)), [round(data.validation * len(labels))])
+    if data.partition == "iid":
+        return pool[: devices * size].reshape(devices, size), validation
+    by_label = pool[np.argsort(labels[pool], kind="stable")]
+    piles = np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
+    supply = np.array([len(pile) for pile in piles])
+    if data.partition == "labels":
+        counts = _by_labels(supply, devices, size, min(data.labels_per_device, len(piles)), rng)
+    else:
+        counts = _by_dirichlet(supply, devices, size, data.alpha, rng)
+    owners = np.concatenate([np.repeat(np.arange(devices), column) for column in counts.T])
+    rows = np.concatenate([np.resize(pile, n) for pile, n in zip(piles, counts.sum(axis=0), strict=True)])
+    return rows[np.argsort(owners, kind="stable")].reshape(devices, size), validation
+
+
+def _by_labels(supply: Rows, devices: int, size: int, per_device: int, rng: np.random.Generator) -> Rows:
+    counts = np.zeros((devices, len(supply)), np.intp)
+    holders = np.zeros(len(supply))
+    for row in counts:  # the least held labels first, so that each is held equally often
+        chosen = np.argsort(holders + rng.random(len(supply)))[:per_device]
+        holders[chosen] += 1
+        row[chosen] = size // per_device + (np.arange(per_device) < size % per_device)
+    for label in range(len(supply)):
+        while (spare := supply - counts.sum(axis=0))[label] < 0 and _relieve(counts, spare, label):
+            pass
+    return counts
+
+
+def _relieve(counts: Rows, spare: Rows, overdrawn: int) -> bool:
+    """Shifts demand from an overdrawn label to one with examples to spare, through devices that hold both."""
+    paths: dict[int, list[tuple[int, int]]] = {overdrawn: []}
+    frontier = deque([overdrawn])
+    while frontier:
+        label = frontier.popleft()
+        if spare[label] > 0:
+            for source, target in paths[label]:
+                device = np.argmax(counts[:, source] * (counts[:, target] > 0))
+                counts[device, source] -= 1
+                counts[device, target] += 1
+            return True
+        for other in np.flatnonzero(counts[counts[:, label] > 1].any(axis=0)).tolist():
+            if other not in paths:
+                paths[other] = [*paths[label], (label, other)]
+                frontier.append(other)
+    return False
+
+
+def _by_dirichlet(supply: Rows, devices: int, size: int, alpha: float, rng: np.random.Generator) -> Rows:
+    """Each device draws from its own mixture of labels (Hsu et al., 2019), among those that are left."""
+    counts = np.zeros((devices, len(supply)), np.intp)
+    left = supply.copy()
+    for row in counts:
+        mixture = rng.dirichlet(np.full(len(supply), alpha)) + 1e-12
+        while missing := size - row.sum():
+            open_labels = mixture * (left > 0)
+            drawn = np.minimum(rng.multinomial(missing, open_labels / open_labels.sum()), left)
+            row += drawn
+            left -= drawn
+    return counts

@@ -1,0 +1,167 @@
+"""The examples that a device trains on, and those that a model is evaluated on."""
+
+import functools
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from lowtide_core import seeds
+from lowtide_core.data import partitioners, schema
+from lowtide_core.data.datasets import DATASETS, Dataset, DatasetInfo, Examples
+from lowtide_core.data.location import LocalData, local_data, own_location, stage_location
+from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
+from lowtide_core.errors import require
+
+EvaluationSet: TypeAlias = Literal["test", "validation"]
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """Each device's part of the data, loaded when first needed and cached in the process.
+
+    `data` is as `schema.infer_schema` left it. On a real device, only its own partition stays in memory.
+    """
+
+    data: Data
+    devices: int
+    seed: int
+    own_files: bool = False
+
+    def info(self, *, load: bool = True, stage: int = 0) -> DatasetInfo:
+        """With `local` data there is no one training set, and it counts as empty."""
+        data = self.data
+        if data.partition == "local":
+            return DatasetInfo(data.shape, len(data.class_names) or data.classes or 0, 0)
+        unchanged = data.is_built_in and not (load or data.dir or data.shape or data.classes or data.class_names)
+        return (DATASETS.load(data.dataset).info if unchanged else None) or _summary(self, stage)[0]
+
+    def partition_size(self, *, load: bool = True) -> int:
+        """Each device's samples in a round, which the smallest stage sets. 0 if devices bring their own."""
+        if self.data.partition == "local":
+            return 0
+        stages = range(len(self.data.datasets))
+        return min(partitioners.partition_size(self.data, self.info(load=load, stage=s), self.devices) for s in stages)
+
+    def own_size(self, device_index: int) -> int:
+        """The same for one device, from its data."""
+        return _own_size(self, device_index)
+
+    def partition_bytes(self, device_index: int, round: int) -> int:
+        if self.data.partition == "local":
+            own = self.partition(device_index, round)
+            return own.inputs.nbytes + own.labels.nbytes
+        info = self.info(load=False, stage=self.data.stage_of(round))
+        sample_bytes = math.prod(info.shape) * info.value_bytes + 8
+        return partitioners.partition_size(self.data, info, self.devices) * sample_bytes
+
+    def sha256(self) -> str | None:
+        """None if the coordinator has no data at all."""
+        if self.data.partition == "local":
+            hashes = [location.open(self.data.shape).sha256 for location in schema.locations(self.data, self.devices)]
+        else:
+            hashes = [_summary(self, stage)[1] for stage in range(len(self.data.datasets))]
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest() if hashes else None
+
+    def partition(self, device_index: int, round: int) -> Examples:
+        """All that the device has to train on in that round's stage."""
+        return _partition(self, device_index, self.data.stage_of(round))[0]
+
+    def own_held_out(self, device_index: int, round: int) -> Examples | None:
+        return _partition(self, device_index, self.data.stage_of(round))[1]
+
+    def held_out(self, split: EvaluationSet, round: int) -> Examples | None:
+        if split == "validation" and not self.data.validation:
+            return None
+        return _held_out(self, split, self.data.stage_of(round))
+
+
+def forget() -> None:
+    """Files may have changed since an earlier run in this process."""
+    for cache in (_cached_whole, _summary, _local_data, _partition_rows, _partition, _own_size, _held_out):
+        cache.cache_clear()
+
+
+def _whole(parts: Partitions, stage: int) -> Dataset:
+    if parts.own_files:
+        return _with_test_set(own_location(parts.data, stage, 0).open_as(parts.data), parts.data)
+    return _cached_whole(parts.data, stage)
+
+
+@functools.lru_cache(maxsize=2)
+def _cached_whole(data: Data, stage: int) -> Dataset:
+    return _with_test_set(stage_location(data, stage).open_as(data), data)
+
+
+def _with_test_set(dataset: Dataset, data: Data) -> Dataset:
+    if dataset.test is not None:
+        return dataset
+    # Under no seed of the run's, so that runs are compared on the same examples.
+    train, test = _set_aside(dataset.train, data.held_out or DEFAULT_HELD_OUT, seeds.stream(0, "test set"))
+    return replace(dataset, train=train, test=test)
+
+
+def _set_aside(examples: Examples, share: float, rng: np.random.Generator) -> tuple[Examples, Examples | None]:
+    """What is left, which is never nothing, and what was set aside."""
+    count = min(max(1, round(share * len(examples))), len(examples) - 1)
+    aside, left = np.split(rng.permutation(len(examples)), [count])
+    return examples[np.sort(left)], examples[np.sort(aside)] if count else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(parts: Partitions, stage: int) -> tuple[DatasetInfo, str]:
+    dataset = _whole(parts, stage)
+    return dataset.info, dataset.sha256
+
+
+@functools.lru_cache(maxsize=64)
+def _local_data(data: Data, stage: int, devices: int) -> LocalData:
+    return local_data(data, stage, devices)
+
+
+@functools.lru_cache(maxsize=2)
+def _partition_rows(parts: Partitions, stage: int) -> tuple[partitioners.Rows, partitioners.Rows]:
+    dataset = _whole(parts, stage)
+    seed = seeds.derive(parts.seed, "stage", stage) if stage else parts.seed
+    return partitioners.partition_rows(parts.data, dataset.train.labels, dataset.classes, parts.devices, seed)
+
+
+@functools.lru_cache(maxsize=1)
+def _partition(parts: Partitions, device_index: int, stage: int) -> tuple[Examples, Examples | None]:
+    data = parts.data
+    if data.partition != "local":
+        rows = _partition_rows(parts, stage)[0][device_index]
+        return _whole(parts, stage).train[rows], None
+    if parts.own_files:
+        own = own_location(data, stage, device_index).open_as(data)
+    else:
+        own = _local_data(data, stage, parts.devices).devices[device_index].open_as(data)
+    if data.held_out is None or own.test is not None:
+        return own.train, own.test if data.held_out else None
+    return _set_aside(own.train, data.held_out, seeds.stream(0, "test set"))
+
+
+@functools.cache
+def _own_size(parts: Partitions, device_index: int) -> int:
+    stages = reversed(range(len(parts.data.datasets)))  # the first last, since it is the one to keep cached
+    smallest = min(len(_partition(parts, device_index, stage)[0]) for stage in stages)
+    return min(smallest, parts.data.samples_per_device or smallest)
+
+
+@functools.lru_cache(maxsize=2)
+def _held_out(parts: Partitions, split: EvaluationSet, stage: int) -> Examples | None:
+    data = parts.data
+    if data.partition != "local":
+        dataset = _whole(parts, stage)
+        return dataset.test if split == "test" else dataset.train[_partition_rows(parts, stage)[1]]
+    if parts.own_files or (location := _local_data(data, stage, parts.devices).test) is None:
+        return None
+    dataset = location.open_as(data)
+    examples = dataset.test or dataset.train
+    if not data.validation:
+        return examples
+    test, validation = _set_aside(examples, data.validation, seeds.stream(parts.seed, "validation"))
+    require(validation, f"{location.name} has too few examples to set any aside for data.validation.")
+    return test if split == "test" else validation

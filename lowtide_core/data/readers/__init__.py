@@ -1,0 +1,1 @@
+"""Reads data sets from files, folders and functions."""

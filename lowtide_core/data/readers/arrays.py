@@ -1,0 +1,89 @@
+"""A user's arrays, from an `.npz` file or a function, checked and made into a data set."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide_core.data.datasets import Dataset, Examples
+from lowtide_core.data.readers.labels import numbered
+from lowtide_core.errors import Refused, require
+
+_INPUTS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
+_LABELS = {"y", "labels", "label", "targets", "target"}
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+_POSITIONAL = {"arr_0": "x", "arr_1": "y"}  # what np.savez(file, x, y) calls them
+
+Pair = tuple[Any, Any]  # inputs and labels, as anything that numpy makes arrays of
+
+
+def read_npz(path: Path) -> Dataset:
+    require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file. Write it with numpy.savez.")
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return from_mapping(arrays, str(path))
+    except Refused:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise Refused(
+            f"{path} cannot be read ({error}). Its arrays must be numbers or text: Python objects are never unpickled."
+        ) from error
+
+
+def from_mapping(arrays: Mapping[str, Any], origin: str) -> Dataset:
+    """Validation arrays serve as the test set where there is no other."""
+    keys: dict[tuple[str, str], str] = {}
+    for key in arrays:
+        if role := _role(_POSITIONAL.get(key, key) if len(arrays) == 2 else key):
+            require(role not in keys, f"{origin} has both '{keys.get(role)}' and '{key}' as its {role[1]}. Keep one.")
+            keys[role] = key
+    splits = [split for split in ("train", "test", "validation") if any(split == found for found, _ in keys)][:2]
+    require(
+        splits and all((split, kind) in keys for split in splits for kind in ("inputs", "labels")),
+        f"{origin} has the arrays {', '.join(arrays) or '(none)'}. "
+        "It needs x and y, or x_train, y_train, x_test and y_test.",
+    )
+    return from_pairs([(arrays[keys[split, "inputs"]], arrays[keys[split, "labels"]]) for split in splits], origin)
+
+
+def from_pairs(pairs: Sequence[Pair], origin: str) -> Dataset:
+    """The training examples, then the test examples if there are any."""
+    inputs = [_checked_inputs(x, origin) for x, _ in pairs]
+    labels, classes, names = numbered([np.asarray(y) for _, y in pairs], origin)
+    for x, y in zip(inputs, labels, strict=True):
+        require(len(x) == len(y), f"{origin} has {len(x)} inputs for {len(y)} labels. The first axis counts examples.")
+    require(
+        (inputs[0].shape[1:], inputs[0].dtype) == (inputs[-1].shape[1:], inputs[-1].dtype),
+        f"{origin} has training inputs of {inputs[0].dtype} {inputs[0].shape[1:]}, "
+        f"but test inputs of {inputs[-1].dtype} {inputs[-1].shape[1:]}. Save both alike.",
+    )
+    train, *test = map(Examples, inputs, labels)
+    return Dataset.of(train, test[0] if test else None, classes, names)
+
+
+def _role(key: str) -> tuple[str, str] | None:
+    """The split and the kind that a key such as `x`, `X_train`, `trainImages` or `mmwave_data_test` names."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower()
+    words = set(re.findall(r"train(?:ing)?|test(?:ing)?|[xy](?=train|test|val)|[a-z]+", spaced))
+    kind = "labels" if words & _LABELS else "inputs" if words & _INPUTS else None
+    if kind is None or words & {"names", "name"}:
+        return None
+    return next((split for word, split in _SPLITS.items() if word in words), "train"), kind
+
+
+def _checked_inputs(values: Any, origin: str) -> NDArray[Any]:
+    inputs = np.asarray(values)
+    require(inputs.dtype.kind in "buif", f"{origin} has inputs of type {inputs.dtype}. They must be real numbers.")
+    require(inputs.ndim and inputs.size, f"{origin} has no examples in one of its arrays.")
+    if inputs.dtype != np.uint8:
+        with np.errstate(over="ignore"):
+            inputs = inputs.astype(np.float32, copy=False)
+        finite = np.isfinite(inputs).all(axis=tuple(range(1, inputs.ndim)))
+        require(finite.all(), f"{origin} has NaN or infinity in example {finite.argmin()}. Fill it in or leave it out.")
+    return inputs[:, None] if inputs.ndim == 1 else inputs

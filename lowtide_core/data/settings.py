@@ -1,0 +1,79 @@
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, TypeAlias
+
+from lowtide_core.data.datasets import CUSTOM, DATASETS, MAX_CLASSES
+from lowtide_core.errors import Refused, require
+from lowtide_core.file_ref import DataPath, FileRef
+
+DEFAULT_HELD_OUT = 0.2
+_MAX_STAGES = 1000
+
+
+DatasetOrName: TypeAlias = Annotated[str, FileRef(lambda text: False if text in DATASETS.built_in() else None)]
+
+
+@dataclass(frozen=True)
+class Data:
+    """The experiment's `[data]` table."""
+
+    dataset: DatasetOrName = "sample"
+    dir: DataPath | None = None
+    partition: Literal["iid", "labels", "dirichlet", "local"] = "iid"
+    labels_per_device: int = 2
+    alpha: float = 0.5  # Dirichlet concentration: the lower, the fewer labels a device has
+    samples_per_device: int | None = None  # default: the training set in equal parts
+    validation: float = 0.0  # share of the training set that is set aside to steer the run
+    held_out: float | None = None  # share that is kept for evaluation where there is no test set
+    shape: tuple[int, ...] = ()  # of one sample; default: as the files have it
+    classes: int | None = None  # default: as many as the files have
+    class_names: tuple[str, ...] = ()  # in the order of the model's outputs; default: the files' names, sorted
+    stages: tuple[DatasetOrName, ...] = ()  # continual learning: one data set after another, in place of `dataset`
+    stage_rounds: tuple[int, ...] = (10,)  # of each stage; the last number repeats
+
+    def __post_init__(self) -> None:
+        require(self.labels_per_device >= 1, "labels_per_device must be at least 1.")
+        require(self.alpha > 0, "alpha must be above 0.")
+        require(self.samples_per_device is None or self.samples_per_device >= 1, "samples_per_device is below 1.")
+        require(0 <= self.validation < 1, "validation is a share: at least 0 and below 1.")
+        require(self.held_out is None or 0 < self.held_out < 1, "held_out is a share: above 0 and below 1.")
+        require(all(side >= 1 for side in self.shape), "shape takes sizes of at least 1, such as [3, 64, 64].")
+        require(self.classes is None or 1 <= self.classes <= MAX_CLASSES, f"classes must be from 1 to {MAX_CLASSES}.")
+        require(len(set(self.class_names)) == len(self.class_names), "class_names has a name twice.")
+        if self.class_names and self.classes not in (None, len(self.class_names)):
+            raise Refused(f"classes is {self.classes}, but class_names has {len(self.class_names)}. Leave classes out.")
+        require(not self.stages or self.dataset == Data.dataset, "stages lists every stage's data. Leave dataset out.")
+        require(len(self.stages) <= _MAX_STAGES, f"stages is over the limit of {_MAX_STAGES}.")
+        require(self.stage_rounds and min(self.stage_rounds) >= 1, "stage_rounds must be at least 1.")
+        if len(self.stage_rounds) > len(self.datasets):
+            raise Refused(f"stage_rounds has {len(self.stage_rounds)} numbers for {len(self.stages)} stages.")
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        """One for each stage."""
+        return self.stages or (self.dataset,)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.partition != "local" and all(name in DATASETS.built_in() for name in self.datasets)
+
+    def stage_of(self, round: int) -> int:
+        """From 0, which is also the only stage of a run without any. The last stage lasts to the end."""
+        return sum(round >= self.first_round(stage) for stage in range(1, len(self.stages)))
+
+    def first_round(self, stage: int) -> int:
+        return sum(self.stage_rounds[:stage]) + max(0, stage - len(self.stage_rounds)) * self.stage_rounds[-1]
+
+    def check_rounds(self, rounds: int) -> None:
+        start = self.first_round(max(0, len(self.stages) - 1))
+        require(
+            start < rounds,
+            f"The last of data.stages would begin after {start} rounds, and the run has {rounds}. "
+            "Raise rounds, or lower data.stage_rounds.",
+        )
+
+    def public(self) -> "Data":
+        """With no path, and no name that could load code."""
+        return replace(self if self.is_built_in else self.read_from(CUSTOM), dir=None)
+
+    def read_from(self, place: str) -> "Data":
+        return replace(self, stages=(place,) * len(self.stages)) if self.stages else replace(self, dataset=place)

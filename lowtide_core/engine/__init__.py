@@ -1,1 +1,0 @@
-"""State machines that do no I/O: events and the time go in, actions come out."""

@@ -1,0 +1,38 @@
+import re
+from dataclasses import dataclass
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from lowtide_core.accounting.units import DAY_S, HOUR_S
+from lowtide_core.errors import Refused, require
+
+_UNITS_S = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S, "w": 7 * DAY_S}
+
+
+@dataclass(frozen=True)
+class GridClock:
+    """Maps rounds to stretches of grid time, so that a run can cover 100 days in minutes."""
+
+    start: float  # seconds since 1970, UTC
+    round_s: float
+    wall: bool = False  # whether rounds really last that long
+
+    def __post_init__(self) -> None:
+        require(0 < self.round_s <= 366 * DAY_S, "A round lasts more than no time, and a year at most.")
+
+    def stretch(self, round: int, rounds: int = 1) -> tuple[float, float]:
+        return self.start + round * self.round_s, self.start + (round + rounds) * self.round_s
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in "90s", "15m", "1.5h" or "1d"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", text.strip().lower())
+    if match is None or match[2] not in _UNITS_S or float(match[1]) == 0:
+        raise Refused(f"{text!r} is not a duration. Write it like '90s', '15m', '2h' or '1d'.")
+    return float(match[1]) * _UNITS_S[match[2]]
+
+
+def time_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise Refused(f"{name!r} is not a time zone. Use an IANA name such as 'Europe/London'.") from None

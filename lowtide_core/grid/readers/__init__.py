@@ -1,0 +1,1 @@
+"""Reads time series from CSV files as providers and spreadsheets write them."""

@@ -1,0 +1,1 @@
+"""Aggregation algorithms, one a file."""

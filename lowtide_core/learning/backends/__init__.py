@@ -1,0 +1,1 @@
+"""The libraries that do the arithmetic of training, one a folder."""

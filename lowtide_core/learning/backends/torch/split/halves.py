@@ -1,0 +1,128 @@
+"""One device's training of one round, on each side of the cut. Together they take the unsplit model's steps.
+
+A batch is its labels (int32), its activations (float32) and, where the cut says so, the random generator.
+The reply is the activations' gradients, and the generator again.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from lowtide_core import seeds
+from lowtide_core.data.datasets import Examples
+from lowtide_core.learning.backends.torch import trainer
+from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive
+from lowtide_core.learning.backends.torch.split import generator
+from lowtide_core.learning.backends.torch.split.cut_points import halves
+from lowtide_core.learning.settings import Training
+from lowtide_core.learning.split.cut import Cut
+from lowtide_core.learning.workloads.base import Context, Metrics
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.protocol.records import Blob, Malformed
+
+
+class _Half:
+    """It has blocks and a generator of its own, since other devices use torch between its steps."""
+
+    def __init__(self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context) -> None:
+        self._cut, self._model = cut, model
+        self._seed = seeds.derive(context.seed, "dropout", context.round, context.device or 0)
+        with exclusive(self._seed):
+            self._part = TorchModule(copy.deepcopy(halves(model.module, cut.number)[isinstance(self, Tail)]).train())
+            self._part.load(tensors)
+            self._optimizer = trainer.LocalOptimizer(self._part, training)
+            self._random = generator.save(model.device)
+
+    def tensors(self) -> Tensors:
+        return self._part.tensors()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with exclusive(self._seed):
+            generator.restore(self._model.device, self._random)
+            yield
+            self._random = generator.save(self._model.device, self._random)
+
+    def _laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Always a copy, since a block may work in place."""
+        return tensor.clone(memory_format=torch.channels_last if self._cut.channels_last else torch.contiguous_format)
+
+    def _pack(self, *parts: bytes) -> bytes:
+        return b"".join((*parts, self._random if self._cut.generator_bytes else b""))
+
+    def _unpack(self, body: bytes, offset: int, what: str) -> torch.Tensor:
+        end = len(body) - self._cut.generator_bytes
+        self._random = body[end:] or self._random
+        values = np.frombuffer(body, "<f4", (end - offset) // 4, offset)
+        if not np.isfinite(values).all():
+            raise Malformed(f"the {what} are not finite; a lower training.learning_rate may cure that")
+        return torch.from_numpy(values.astype(np.float32)).to(self._model.device)
+
+
+class Head(_Half):
+    """The device's blocks."""
+
+    def __init__(
+        self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context, examples: Examples
+    ) -> None:
+        super().__init__(model, training, cut, tensors, context)
+        self._batches = trainer.batches(model, examples, training, context.stream("batches"))
+        self._activations: torch.Tensor | None = None
+
+    def advance(self, reply: Blob) -> Blob | None:
+
+        sent, self._activations = self._activations, None
+        if sent is not None:
+            if not isinstance(reply, bytes) or len(reply) != self._cut.down_bytes(len(sent)):
+                raise Malformed("the gradients do not fit the batch")
+            gradients = self._unpack(reply, 0, "gradients")
+        with self._exclusive():
+            if sent is not None:
+                if sent.requires_grad:
+                    # The same as backward(sent, gradients), whose first call imports sympy: seconds, on a phone.
+                    torch.autograd.backward((sent * self._laid_out(gradients.view(sent.shape))).sum())
+                self._optimizer.step()
+            if (batch := next(self._batches, None)) is None:
+                return None
+            inputs, labels = batch
+            self._activations = activations = self._part.module(inputs)
+        return self._pack(labels.cpu().numpy().astype("<i4").tobytes(), _as_bytes(activations))
+
+
+class Tail(_Half):
+    """The server's blocks."""
+
+    def __init__(self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context) -> None:
+        super().__init__(model, training, cut, tensors, context)
+        self._running = trainer.RunningMetrics()
+
+    def step(self, batch: Blob, samples: int) -> Blob:
+        """`batch` has the length that the cut gives for that many samples. Raises Malformed."""
+        assert isinstance(batch, bytes)
+        numbers = np.frombuffer(batch, "<i4", samples).astype(np.int64)
+        if not 0 <= numbers.min() <= numbers.max() < self._model.classes:
+            raise Malformed("the batch has labels that the model does not know")
+        activations = self._unpack(batch, 4 * samples, "activations").view(samples, *self._cut.shape)
+        with self._exclusive():
+            labels = torch.from_numpy(numbers).to(self._model.device)
+            activations.requires_grad_(self._cut.parameters > 0)
+            scores = self._part.module(self._laid_out(activations))
+            torch.autograd.backward(functional.cross_entropy(scores, labels))
+            self._optimizer.step()
+            self._running.add(scores.detach(), labels)
+        if not activations.requires_grad:
+            return self._pack()
+        return self._pack(_as_bytes(torch.zeros_like(activations) if activations.grad is None else activations.grad))
+
+    def metrics(self, samples: int) -> Metrics:
+        with exclusive(self._seed):
+            return self._running.metrics(samples)
+
+
+def _as_bytes(tensor: torch.Tensor) -> bytes:
+    packed: bytes = tensor.detach().cpu().numpy().astype("<f4", copy=False).tobytes()
+    return packed

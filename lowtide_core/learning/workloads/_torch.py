@@ -1,0 +1,69 @@
+"""What every workload that trains a torch module has in common."""
+
+import contextlib
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from lowtide_core import seeds
+from lowtide_core.errors import require
+from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.learning.workloads.base import Context, Workload
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.runtime.policy import RunPolicy
+
+if TYPE_CHECKING:
+    from lowtide_core.learning.backends.torch.model import TorchModel
+
+
+def model_of(config: TaskConfig, shape: tuple[int, ...], outputs: int) -> "TorchModel":
+    from lowtide_core.learning.backends.torch.model import build_model
+
+    return build_model(config.model.name, shape, outputs, config.seed, config.training.device)
+
+
+def forget_models() -> None:
+    """A user's model file may have changed since an earlier run in this process. This must not import torch."""
+    if build_model := getattr(sys.modules.get("lowtide_core.learning.backends.torch.model"), "build_model", None):
+        build_model.cache_clear()
+
+
+@dataclass(frozen=True)
+class TorchWorkload(Workload):
+    """A workload on a torch module. It imports torch inside its methods, so that a waiting device never loads it."""
+
+    config: TaskConfig
+    spec: ModelSpec
+
+    @classmethod
+    @abstractmethod
+    def build(cls, config: TaskConfig, policy: RunPolicy) -> Self: ...
+
+    def warm_up(self) -> None:
+        require(
+            self.torch_model().spec(self.spec.samples) == self.spec,
+            "This device's model differs from the coordinator's, in its layers or its frozen values. "
+            "Give both the same model file.",
+        )
+
+    def torch_model(self) -> "TorchModel":
+        return model_of(self.config, self.spec.shape, self.spec.classes)
+
+    def initial(self, context: Context) -> Tensors:
+        return self.torch_model().initial
+
+    def export(self, model: Tensors) -> Tensors:
+        with self._loaded(model) as loaded:
+            return {name: tensor.cpu().numpy().copy() for name, tensor in loaded.module.state_dict().items()}
+
+    @contextlib.contextmanager
+    def _loaded(self, model: Tensors, round: int = 0, device_index: int | None = 0) -> Iterator["TorchModel"]:
+        from lowtide_core.learning.backends.torch.model import exclusive
+
+        loaded = self.torch_model()
+        with exclusive(seeds.derive(self.config.seed, "dropout", round, -1 if device_index is None else device_index)):
+            loaded.load(model)
+            yield loaded

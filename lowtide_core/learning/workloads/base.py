@@ -1,0 +1,165 @@
+"""The interface of a workload, and the optional ones that some modes need."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from lowtide_core import seeds
+from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.errors import Refused, require
+from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.tensors import ModelSpec, is_finite
+from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.protocol.records import Blob
+
+T = TypeVar("T")
+
+# Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
+Metrics: TypeAlias = dict[str, float]
+
+DIVERGED = "training diverged; a lower training.learning_rate may cure that"
+
+
+@dataclass(frozen=True)
+class Context:
+    """Who is computing, and in which round."""
+
+    seed: int
+    devices: int
+    round: int = 0
+    device: int | None = None  # its index; None on the coordinator
+    state: Tensors = field(default_factory=dict)  # change it in place: it lasts across rounds and restarts
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        return self.stream("workload")
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on the seed, the purpose, the round and the device."""
+        return seeds.stream(self.seed, purpose, self.round, -1 if self.device is None else self.device)
+
+
+@dataclass(frozen=True)
+class Update:
+    """The result of one training."""
+
+    tensors: Tensors  # the trained model
+    weight: float  # in the average: usually the number of samples
+    metrics: Metrics = field(default_factory=dict)
+
+
+class Workload(ABC):
+    """What the devices learn: a model as named tensors, and how to train and evaluate it.
+
+    It is small and picklable, caches what it loads in the process, and gives the same results every time. Every
+    method but `work_size` may be slow, so state machines call them through `compute`.
+    """
+
+    config: TaskConfig  # with what the coordinator found in the data filled in
+    spec: ModelSpec
+
+    @abstractmethod
+    def initial(self, context: Context) -> Tensors: ...
+
+    @abstractmethod
+    def train(self, model: Tensors, context: Context) -> Update: ...
+
+    def evaluate(self, model: Tensors, context: Context) -> Metrics:
+        """On the test set. Empty if there is none."""
+        return {}
+
+    def validate(self, model: Tensors, context: Context) -> Metrics:
+        """On the validation set. Empty if there is none."""
+        return {}
+
+    def probe(self, model: Tensors, context: Context) -> Metrics:
+        """On the device's own training data."""
+        return {}
+
+    def prepare(self, device_index: int) -> int:
+        """Loads a device's data and counts its samples. Raises Refused, or DataUnavailable if it may be sent."""
+        return self.spec.samples
+
+    def work_size(self, samples: int) -> WorkSize:
+        """How much one training on that many samples computes."""
+        config = self.config.public()
+        epochs, batch_size = config.training.epochs, config.training.batch_size
+        return WorkSize(config.data.datasets[0], config.model.name, self.spec.macs, samples, epochs, batch_size)
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Imports and builds all that training needs, so that no meter counts that as training."""
+
+    def export(self, model: Tensors) -> Tensors:
+        """What goes into the model file, frozen tensors included."""
+        return model
+
+    def data_sha256(self) -> str | None:
+        return None
+
+    def context(self, round: int = 0, device_index: int | None = None, state: Tensors | None = None) -> Context:
+        return Context(self.config.seed, self.config.devices, round, device_index, {} if state is None else state)
+
+    def optional(self, interface: type[T]) -> T | None:
+        """The workload as one of the interfaces below, or None if it does not provide that."""
+        return self if isinstance(self, interface) else None
+
+    def provide(self, interface: type[T]) -> T:
+        """The same, for a mode that cannot work without it."""
+        if (provided := self.optional(interface)) is None:
+            raise Refused(f"The workload {self.config.workload} cannot run in this mode. Choose another mode.")
+        return provided
+
+
+class SendsPartitions(ABC):
+    """A workload whose coordinator can send a device its partition of the data."""
+
+    @abstractmethod
+    def export_partition(self, device_index: int) -> Blob: ...
+
+    @abstractmethod
+    def with_partition(self, partition: Blob) -> Workload:
+        """The same workload for one device, on data that was sent to it. Raises Malformed."""
+
+
+class CollectsData(ABC):
+    """A workload whose devices gather fresh samples before each training, by acting on the model."""
+
+    @abstractmethod
+    def collection_size(self, samples: int) -> WorkSize: ...
+
+    @abstractmethod
+    def collect(self, model: Tensors, context: Context) -> None:
+        """Adds this round's samples to `context.state`."""
+
+
+class PoolsData(ABC):
+    """A workload that the server can train alone, on the data that devices upload."""
+
+    @abstractmethod
+    def uploads_data_in(self, round: int) -> bool:
+        """Whether devices have new data in that round."""
+
+    @abstractmethod
+    def export_data(self, context: Context) -> Blob: ...
+
+    @abstractmethod
+    def data_bytes(self, round: int, device_index: int) -> int:
+        """The length of that upload, without making it."""
+
+    @abstractmethod
+    def check_data(self, upload: Blob) -> object:
+        """Raises Malformed if it is not a valid upload."""
+
+    @abstractmethod
+    def train_pooled(self, model: Tensors, uploads: Iterable[Blob], context: Context) -> Update:
+        """The server's round of training, on each device's latest upload, in device order."""
+
+
+def train_checked(workload: Workload, model: Tensors, context: Context) -> Update:
+    update = workload.train(model, context)
+    require(is_finite(update.tensors), DIVERGED)
+    return update

@@ -1,0 +1,1 @@
+"""Runs a state machine on a real broker, through paho."""

@@ -1,0 +1,219 @@
+"""One MQTT connection on an asyncio loop.
+
+paho's own loop uses select(), which fails from about 340 clients in a process, and a thread for each. Here
+all clients share one loop, and paho only frames packets.
+"""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import paho.mqtt.client as mqtt
+from paho.mqtt.enums import CallbackAPIVersion
+
+from lowtide_core.runtime.backoff import Backoff
+from lowtide_core.runtime.events import Connect, Publish
+
+_RECONNECT = Backoff(0.1, 5.0)
+_HANDSHAKE_S = 30.0
+_GOODBYE_S = 2.0
+_NOT_AUTHORISED = (134, 135)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A broker's address, with one client's credentials."""
+
+    host: str
+    port: int
+    username: str
+    token: str = field(repr=False)
+    tls: ssl.SSLContext | None = None  # None on the loopback broker of `run` only
+    keepalive_s: int = 60
+
+
+def trusting(authority_pem: str) -> ssl.SSLContext:
+    """Accepts only a certificate signed by this authority, under any host name.
+
+    A testbed's authority signs one certificate, the broker's, and its key is then thrown away. So the
+    signature alone names the broker, which may move to another address without new join files.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.load_verify_locations(cadata=authority_pem)
+    return context
+
+
+class Listener(Protocol):
+    """Receives a connection's messages and changes of state."""
+
+    def on_up(self) -> None: ...
+
+    def on_down(self) -> None: ...
+
+    def on_payload(self, topic: str, payload: bytes) -> None: ...
+
+    def on_trouble(self, text: str, *, shut_out: bool) -> None:
+        """Connecting failed, and will be tried again. `shut_out`: the broker rejected the credentials."""
+
+
+class Connection:
+    """An MQTT connection that keeps reconnecting until it is closed.
+
+    Each attempt has a new paho client, since an old one would resend what it was given while offline.
+    """
+
+    def __init__(self, endpoint: Endpoint, request: Connect, listener: Listener) -> None:
+        self._endpoint, self._request, self._listener = endpoint, request, listener
+        self._loop = asyncio.get_running_loop()
+        self._client: mqtt.Client | None = None
+        self._up = False
+        self._closing = False
+        self._broken = asyncio.Event()
+        self._unconfirmed = 0
+        self.finished = self._loop.create_task(self._keep_connected())
+
+    def publish(self, action: Publish) -> None:
+        if self._client is not None and self._up:
+            self._unconfirmed += 1
+            self._client.publish(action.topic, bytes(action.packet), qos=1, retain=action.retain)
+
+    def subscribe(self, topic: str) -> None:
+        if self._client is not None and self._up:
+            self._client.subscribe(topic, qos=1)
+
+    def unsubscribe(self, topic: str) -> None:
+        if self._client is not None and self._up:
+            self._client.unsubscribe(topic)
+
+    def close(self) -> None:
+        """Says goodbye once the broker has all that was published, but does not wait long for that."""
+        self._closing = True
+        if self._up:
+            self._leave_if_flushed()
+            self._loop.call_later(_GOODBYE_S, self.finished.cancel)
+        else:
+            self.finished.cancel()
+
+    def _leave_if_flushed(self) -> None:
+        if self._closing and self._client is not None and self._unconfirmed == 0:
+            self._client.disconnect()
+
+    async def _keep_connected(self) -> None:
+        failures = 0
+        while True:
+            try:
+                await self._converse(await self._dial())
+            except OSError as error:
+                where = f"{self._endpoint.host}:{self._endpoint.port}"
+                self._listener.on_trouble(f"Cannot reach the broker at {where}: {error}", shut_out=False)
+            if self._closing:
+                return
+            if self._up:
+                self._up, failures = False, 0
+                self._listener.on_down()
+            await asyncio.sleep(_RECONNECT.delay_s(failures))
+            failures += 1
+
+    async def _dial(self) -> mqtt.Client:
+        endpoint = self._endpoint
+        client = mqtt.Client(CallbackAPIVersion.VERSION2, endpoint.username, reconnect_on_failure=False)
+        client.username_pw_set(endpoint.username, endpoint.token)
+        client.max_inflight_messages_set(0)  # receivers pace transfers themselves
+        if endpoint.tls is not None:
+            client.tls_set_context(endpoint.tls)
+        if will := self._request.will:
+            client.will_set(will.topic, bytes(will.packet), qos=1)
+        await _in_daemon_thread(lambda: client.connect(endpoint.host, endpoint.port, endpoint.keepalive_s))
+        return client
+
+    async def _converse(self, client: mqtt.Client) -> None:
+        line, loop = client.socket(), self._loop
+        if not isinstance(line, socket.socket):
+            raise ConnectionResetError("it closed the connection")
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Nagle adds 40 ms to each exchange
+        descriptor = line.fileno()
+        self._client, self._unconfirmed = client, 0
+        self._broken.clear()
+
+        def release(*_: Any) -> None:
+            if not self._broken.is_set():
+                loop.remove_reader(descriptor)
+                loop.remove_writer(descriptor)
+                self._broken.set()
+
+        def read() -> None:
+            client.loop_read()
+            while not self._broken.is_set() and isinstance(line, ssl.SSLSocket) and line.pending():
+                client.loop_read()  # decrypted bytes do not make the socket readable
+
+        def write() -> None:
+            client.loop_write()
+            if not self._broken.is_set() and not client.want_write():
+                loop.remove_writer(descriptor)
+
+        def watch_writes(*_: Any) -> None:
+            if not self._broken.is_set():
+                loop.add_writer(descriptor, write)
+
+        client.on_socket_close = release
+        client.on_socket_register_write = watch_writes
+        client.on_connect = self._on_connack
+        client.on_subscribe = self._on_suback
+        client.on_publish = self._on_puback
+        client.on_message = self._on_message
+        loop.add_reader(descriptor, read)
+        watch_writes()
+        give_up_at = loop.time() + _HANDSHAKE_S
+        try:
+            while not self._broken.is_set() and (self._up or loop.time() < give_up_at):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._endpoint.keepalive_s / 4):
+                        await self._broken.wait()
+                client.loop_misc()
+        finally:
+            release()
+            self._client = client.on_socket_close = None
+            line.close()
+
+    def _on_connack(self, client: mqtt.Client, _: Any, __: Any, reason: Any, ___: Any) -> None:
+        if reason.is_failure:
+            text = f"The broker turned {self._endpoint.username} away: {reason}"
+            self._listener.on_trouble(text, shut_out=reason.value in _NOT_AUTHORISED)
+        else:
+            client.subscribe([(topic, 1) for topic in self._request.subscriptions])
+
+    def _on_suback(self, *_: Any) -> None:
+        if not self._up and not self._closing:
+            self._up = True
+            self._listener.on_up()
+
+    def _on_puback(self, *_: Any) -> None:
+        self._unconfirmed -= 1
+        self._leave_if_flushed()
+
+    def _on_message(self, _: mqtt.Client, __: Any, message: mqtt.MQTTMessage) -> None:
+        if not self._closing:
+            self._listener.on_payload(message.topic, bytes(message.payload))
+
+
+async def _in_daemon_thread(call: Callable[[], object]) -> None:
+    """Unlike an executor's thread, a connect that hangs here cannot hold up Ctrl-C."""
+    done: Future[object] = Future()
+    done.set_running_or_notify_cancel()  # so that cancelling the wait leaves it able to take the result
+
+    def run() -> None:
+        try:
+            done.set_result(call())
+        except (OSError, UnicodeError) as error:  # the latter is for a host name that cannot be one
+            done.set_exception(error if isinstance(error, OSError) else OSError(error))
+
+    threading.Thread(target=run, daemon=True).start()
+    await asyncio.wrap_future(done)

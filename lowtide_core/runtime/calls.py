@@ -1,0 +1,141 @@
+"""A request and its response between any two parties, whatever is lost or repeated on the way.
+
+A caller has one call open to a party at a time. The party serves each call once for as long as it lives,
+and keeps only its latest response to that caller.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from lowtide_core.limits import CHUNK_BYTES, MAX_TEXT
+from lowtide_core.protocol.messages import PayloadRef, Request, Response
+from lowtide_core.protocol.records import Blob
+from lowtide_core.runtime.coroutines import Condition, Coroutine, CoroutineHandle, Scheduler, compute, wait
+from lowtide_core.runtime.fetching import RETRY, Fetcher, TransferFailed
+from lowtide_core.runtime.offering import Offers
+from lowtide_core.runtime.payload import Payload
+from lowtide_core.runtime.port import Port
+
+_INCARNATION_SHIFT = 30
+Server = Callable[[str, Request, Coroutine[Blob]], Coroutine[Blob]]  # answers a caller's request and its body
+
+
+class Declined(Exception):
+    """The other party will not serve a call, or did not in time."""
+
+
+@dataclass(slots=True)
+class _Open:
+    call: int
+    response: tuple[Response, Blob] | None = None
+    changed: Condition = field(default_factory=Condition)
+
+
+@dataclass(slots=True)
+class _Served:
+    call: int
+    running: CoroutineHandle | None = None
+    response: tuple[Response, Blob] | None = None
+    payload: Payload | None = None
+
+
+class Calls:
+    """Makes remote calls and serves them, with retries."""
+
+    def __init__(
+        self, port: Port, scheduler: Scheduler, offers: Offers, fetcher: Fetcher, answer: Server, incarnation: int
+    ) -> None:
+        self._port, self._scheduler, self._offers, self._fetcher = port, scheduler, offers, fetcher
+        self._answer = answer
+        self._numbers = itertools.count(incarnation << _INCARNATION_SHIFT)
+        self._open: dict[str, _Open] = {}
+        self._served: dict[str, _Served] = {}
+
+    def call(
+        self, party: str, subject: str, round: int, body: Blob = b"", *, step: int = 0, deadline: float = math.inf
+    ) -> Coroutine[Blob]:
+        """The response's body. Raises Declined."""
+        payload = yield from self._offer_if_large(party, body)
+        request = Request(next(self._numbers), subject, round, step, payload.ref if payload else None)
+        call = self._open[party] = _Open(request.call)
+        inline = b"" if payload else body
+        timeouts = 0
+        self._port.send(party, request, inline, "payload" if inline else "control")
+        try:
+            while call.response is None or call.response[0].resend:
+                if self._port.now >= deadline:
+                    raise Declined(f"{party} did not answer in time")
+                if call.response is not None:
+                    call.response = None
+                    self._port.send(party, request, inline, "repair")
+                if not (yield from wait(call.changed, min(self._port.now + RETRY.delay_s(timeouts), deadline))):
+                    self._port.send(party, replace(request, retry=True), kind="repair")
+                    timeouts += 1
+        finally:
+            if self._open.get(party) is call:
+                del self._open[party]
+            if payload:
+                self._offers.withdraw(party, payload)
+        response, inline = call.response
+        if response.declined:
+            raise Declined(response.declined)
+        return (yield from self._body(party, response.payload, inline))
+
+    def on_response(self, party: str, response: Response, body: Blob) -> None:
+        call = self._open.get(party)
+        if call is not None and call.call == response.call and not (response.resend and call.response):
+            call.response = response, body
+            call.changed.notify_all()
+
+    def on_request(self, caller: str, request: Request, body: Blob) -> None:
+        served = self._served.get(caller)
+        same_process = served and served.call >> _INCARNATION_SHIFT == request.call >> _INCARNATION_SHIFT
+        if served and same_process and request.call <= served.call:
+            if request.call == served.call and served.response is not None:
+                self._port.send(caller, *served.response, "repair")
+            return
+        if request.retry:
+            self._port.send(caller, Response(request.call, resend=True), kind="repair")
+            return
+        self.forget(caller)
+        served = self._served[caller] = _Served(request.call)
+        served.running = self._scheduler.start(self._serve(caller, request, body, served))
+
+    def forget(self, caller: str) -> None:
+        """Drops the call being served to `caller`, or the response kept for it."""
+        if served := self._served.pop(caller, None):
+            if served.running:
+                served.running.cancel()
+            if served.payload:
+                self._offers.withdraw(caller, served.payload)
+
+    def _serve(self, caller: str, request: Request, inline: Blob, served: _Served) -> Coroutine[None]:
+        try:
+            body = yield from self._answer(caller, request, self._body(caller, request.payload, inline))
+        except Declined as error:
+            served.response = Response(request.call, declined=str(error)[:MAX_TEXT]), b""
+        else:
+            payload = yield from self._offer_if_large(caller, body, lambda: self._served.get(caller) is served)
+            if self._served.get(caller) is not served:
+                return
+            served.payload = payload
+            served.response = Response(request.call, payload.ref if payload else None), b"" if payload else body
+        self._port.send(caller, *served.response, "payload" if served.response[1] else "control")
+
+    def _offer_if_large(
+        self, party: str, body: Blob, wanted: Callable[[], bool] = lambda: True
+    ) -> Coroutine[Payload | None]:
+        if len(body) <= CHUNK_BYTES:
+            return None
+        payload = yield from compute(lambda: Payload.of(body))
+        if wanted():  # the caller may have moved on while the body was hashed
+            self._offers.offer(party, payload)
+        return payload
+
+    def _body(self, party: str, ref: PayloadRef | None, inline: Blob) -> Coroutine[Blob]:
+        try:
+            return inline if ref is None else (yield from self._fetcher.fetch(party, ref))
+        except TransferFailed as error:
+            raise Declined(str(error)) from error

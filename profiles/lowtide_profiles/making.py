@@ -1,0 +1,91 @@
+"""Makes a profile from readings, and adds one profile to another."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, linear_regression, stdev
+
+from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.errors import require
+from lowtide_profiles.library import load_profile
+from lowtide_profiles.profile import FORMAT, Profile, Recording
+
+
+def make_profile(
+    name: str, source: str, readings: Mapping[WorkSize, Sequence[Cost]], idle_watts: float | None
+) -> Profile:
+    """Each reading is of one training, has its joules, and covers the same. Unknown idle power counts as none."""
+    recordings = tuple(_recording(work_size, costs) for work_size, costs in readings.items())
+    every = [cost for costs in readings.values() for cost in costs]
+    return Profile(
+        FORMAT,
+        name,
+        source,
+        every[0].covers,
+        active_watts=rounded(sum(cost.joules or 0 for cost in every) / sum(cost.seconds for cost in every)),
+        idle_watts=rounded(idle_watts or 0.0),
+        workloads=recordings,
+        fixed_joules=_fixed_joules(recordings),
+        assumed=("sleep_watts",) if idle_watts is not None else ("idle_watts", "sleep_watts"),
+    )
+
+
+def check_destination(path: Path, covers: str) -> Profile | None:
+    """The profile that is there. It refuses a file that figures with this scope could not be added to."""
+    if not path.exists():
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        require(folder.is_dir() and os.access(folder, os.W_OK), f"{folder} cannot be written to. Choose another --out.")
+        return None
+    old = load_profile(str(path.resolve()))
+    require(
+        old.covers == covers,
+        f"{path} covers {old.covers}, and the new figures cover {covers}. They cannot be mixed: choose another --out.",
+    )
+    return old
+
+
+def added_to_file(new: Profile, path: Path) -> Profile:
+    """What `path` should hold. A profile that is there keeps its name, its other workloads and its cuts."""
+    old = check_destination(path, new.covers)
+    if old is None:
+        return new
+    renewed = {recording.work_size for recording in new.workloads}
+    return replace(
+        old,
+        source=old.source if new.source in old.source else f"{old.source} {new.source}"[-1000:],
+        workloads=(*(recording for recording in old.workloads if recording.work_size not in renewed), *new.workloads),
+        fixed_joules=old.fixed_joules or new.fixed_joules,
+        volts=old.volts or new.volts,
+        battery_mah=old.battery_mah or new.battery_mah,
+    )
+
+
+def rounded(figure: float) -> float:
+    return float(f"{figure:.5g}")
+
+
+def _recording(work_size: WorkSize, costs: Sequence[Cost]) -> Recording:
+    joules = [cost.joules or 0.0 for cost in costs]
+    return Recording(
+        work_size.dataset,
+        work_size.model,
+        work_size.macs,
+        work_size.samples,
+        round(work_size.epochs),
+        work_size.batch_size,
+        joules=rounded(fmean(joules)),
+        seconds=rounded(fmean(cost.seconds for cost in costs)),
+        modelled=any(cost.source == "modelled" for cost in costs),
+        repeats=len(costs),
+        spread=round(stdev(joules) / fmean(joules), 4) if len(costs) > 1 else None,
+    )
+
+
+def _fixed_joules(recordings: Iterable[Recording]) -> float:
+    """Where the line through several sizes of one model's training meets no work at all."""
+    points = [(recording.work_size.passes * recording.macs, recording.joules or 0.0) for recording in recordings]
+    if len({work for work, _ in points}) < 2:
+        return 0.0
+    slope, intercept = linear_regression(*zip(*points, strict=True))
+    return rounded(max(0.0, intercept)) if slope > 0 else 0.0

@@ -1,0 +1,57 @@
+import json
+import time
+
+import pytest
+
+from lowtide.cli.grid_view import view_grid, view_lines
+from lowtide_core.errors import Failed, Refused
+from tests.support import lowtide, sample
+from tests.support.grid_services import serving
+
+
+@pytest.fixture
+def nsw():
+    return f"{sample('carbon/traces/electricitymaps')}/AU-NSW_*_hourly.csv"
+
+
+def test_three_in_the_morning_is_dirtier_in_sydney_than_in_utc(nsw):
+    assert view_grid(nsw, "2024-01-01T03:00Z", None, None).grams_per_kwh == 299.58
+    for local in ("2024-01-01T03:00+11:00", "2024-01-01 03:00"):
+        assert view_grid(nsw, local, None, None).grams_per_kwh == 569.73
+
+
+def test_a_day_is_the_local_one_unless_told_otherwise(nsw):
+    assert view_grid(nsw, None, "2024-01-01", None).grams_per_kwh == pytest.approx(455.60, abs=0.005)
+    assert view_grid(nsw, None, "2024-01-01", "UTC").grams_per_kwh == pytest.approx(493.04, abs=0.005)
+
+
+def test_the_day_on_which_daylight_saving_ends_has_25_hours():
+    view = view_grid("GB", None, "2024-10-27", None)
+    assert len(view.hours) == 25
+    assert sum(line.startswith("01:00") for line in view_lines(view)) == 2
+
+
+@pytest.mark.parametrize(("at", "message"), [("2024-10-27 01:30", "Add the offset"), ("01/02/2024", "takes a time")])
+def test_an_ambiguous_time_is_refused(at, message):
+    with pytest.raises(Refused, match=message):
+        view_grid("GB", at, None, None)
+
+
+def test_the_command_prints_json_and_refuses_a_time_outside_the_trace(tmp_path):
+    (path := tmp_path / "own.csv").write_text("time,value\n2024-01-01T00:00Z,10\n2024-01-01T00:30Z,20\n")
+    shown = lowtide("grid", "show", path, "--at", "2024-01-01T00:59Z", "--json")
+    assert json.loads(shown.stdout)["grams_per_kwh"] == 20
+    refused = lowtide("grid", "show", path, "--at", "2024-01-01T01:00Z")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "own.csv has no value for 2024-01-01T01:00Z" in refused.stderr
+
+
+def test_a_service_shows_the_present_and_its_archive_and_fails_when_down(monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path, time.time) as services:
+        assert view_grid("electricitymaps:DE", "now", None, None).stale is False
+        assert view_grid("electricitymaps:DE", "2021-05-01T12:30Z", None, None).grams_per_kwh == 290
+        past = view_grid("neso", None, "2021-05-01", None)
+        assert (past.grams_per_kwh, past.forecast_grams_per_kwh) == pytest.approx((120, 130))
+        services.failure = (502, "", {})
+        with pytest.raises(Failed, match="WattTime answered 502"):
+            view_grid("watttime:PSCO", "now", None, None)
