@@ -64,9 +64,8 @@ def _check_name(name: str, testbed: Testbed, again: bool) -> None:
     if (known := enrolled.get(name.lower())) is not None:
         require(known == name, f"'{name}' differs from '{known}' only in case. Choose another name.")
         require(again, f"{name} is enrolled already. Add --replace to write a new join file and void the old one.")
-    if (device := metered_device(name)) is not None:
-        if device not in testbed.devices():
-            raise Refused(f"A name ending in {METER_SUFFIX} is a meter companion's. Enrol {device} first.")
+    if (device := metered_device(name)) is not None and device not in testbed.devices():
+        raise Refused(f"A name ending in {METER_SUFFIX} is a meter companion's. Enrol {device} first.")
 
 
 def _is_for(path: Path, join: JoinFile) -> bool:

@@ -5,7 +5,7 @@ from lowtide_coordinator.selection.oort import Oort
 
 
 class EnergyAware(Oort):
-    """EAFL (Arouj and Abdelmoniem, arXiv 2208.04505): Oort with the battery, full as each round starts, in its utility."""
+    """EAFL (Arouj and Abdelmoniem, arXiv 2208.04505): Oort, with the battery in each device's utility."""
 
     def utilities(self, fleet: FleetView) -> dict[int, float]:
         battery = _battery_left(fleet)

@@ -131,7 +131,7 @@ def _headlines(run: Run) -> Iterator[Headline]:
 def _warnings(study: Study) -> Iterator[str]:
     if not study.compared and (run := study.runs[0]).summary.status != "finished":
         done = f"{len(run.rounds):,} of {formats.counted(run.setting('rounds'), 'round')}"
-        yield f"This run is unfinished. The figures below cover {done}, and devices may not have reported all their ledger rows yet."
+        yield f"This run is unfinished. The figures below cover {done}, and more ledger rows may be to come."
     if (missing := study.planned_runs - len(study.runs)) > 0:
         not_run = f" ({waiting} not yet run)" if (waiting := missing - len(study.gaps)) > 0 else ""
         cells = formats.counted(study.planned_runs, "cell")

@@ -11,7 +11,7 @@ from lowtide_core.grid.spec import SignalSpec
 
 
 class Neso(Service):
-    """The Carbon Intensity API of NESO, for Great Britain: `neso`, `neso:13` for a region, `neso:RG10` for a postcode."""
+    """NESO's Carbon Intensity API, for Great Britain: `neso`, `neso:13` for a region, `neso:RG10` for a postcode."""
 
     title = "NESO"
     refresh_s = 900.0

@@ -104,5 +104,6 @@ def test_doctor_and_the_profile_readers_do_not_load_torch(tmp_path):
         ["profile", "list"],
         ["profile", "import", "dump.txt", "--uid", "10123", "--voltage", "4"],
     ]
-    script = f"import sys; from device_agent.commands import make_app; [make_app('')(c, standalone_mode=False) for c in {commands}]"
+    script = "import sys; from device_agent.commands import make_app; "
+    script += f"[make_app('')(command, standalone_mode=False) for command in {commands}]"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], cwd=tmp_path, check=True)

@@ -7,7 +7,7 @@ from lowtide_core.grid.readers.demand_response import read_schedule
 from lowtide_core.grid.readers.power import read_series
 from lowtide_core.grid.signal import Uncovered
 from lowtide_core.learning.split.cut import Splittable
-from lowtide_core.learning.split.protocol import CutPolicy, SplitConfig
+from lowtide_core.learning.split.protocol import SplitConfig
 from lowtide_core.limits import MAX_PAYLOAD_BYTES
 
 
@@ -19,8 +19,8 @@ def split_config(resolved: ResolvedExperiment) -> SplitConfig:
         f"split.cut is {cut}, but this model can be cut only after block {', '.join(map(str, numbers))}. "
         "The last of those leaves it whole.",
     )
-    policy: CutPolicy = cut if isinstance(cut, str) else "fixed"
-    config = SplitConfig(cuts, policy, 0 if isinstance(cut, str) else cut, counts_idle)
+    fixed = cut if isinstance(cut, int) else 0
+    config = SplitConfig(cuts, "fixed" if isinstance(cut, int) else cut, fixed, counts_idle)
     require(
         experiment.training.clip_norm is None or cut == numbers[-1],
         "training.clip_norm needs the whole model's gradient, which neither half has. Remove it, or use mode fa-d.",
