@@ -1,10 +1,15 @@
 """A piece of work, and the energy that it takes."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from lowtide_core.accounting.ledger import Provenance
 
 SLEEP_WATTS = 1e-5  # Savazzi et al.
+
+Hardware: TypeAlias = Literal["phone", "pi", "laptop", "pc"]
+Scope: TypeAlias = Literal["wall", "board", "battery", "cpu", "gpu", "app"]  # how much of a device a figure covers
+WHOLE_DEVICE: tuple[Scope, ...] = ("wall", "board", "battery")
 
 
 @dataclass(frozen=True)

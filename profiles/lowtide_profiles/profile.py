@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, WorkSize
+from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, Hardware, Scope, WorkSize
 from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import require
 from lowtide_profiles.cuts import CutRecording
@@ -57,6 +57,8 @@ class Profile:
     fixed_joules: float = 0.0  # the same as a recorded figure; a `fixed_share` overrides it
     cuts: tuple[CutRecording, ...] = ()
     assumed: tuple[str, ...] = ()  # the keys whose figures are modelled
+    hardware: Hardware = "phone"  # which coefficients give its supply's loss, its power at rest and its embodied carbon
+    scope: Scope = "app"  # of its figures. Those of a whole device include `idle_watts`
 
     def __post_init__(self) -> None:
 
