@@ -96,6 +96,9 @@ def _explain(error: Exception, root: type, key: str, value: Any, kind: Any) -> s
         inner, item = error.group_exceptions()[0][0]
         assert isinstance(item.index, int)
         return _explain(inner, root, f"{key}[{item.index + 1}]", value[item.index], item.type)
+    if isinstance(error, IterableValidationError) and isinstance(value, dict):
+        inner, item = error.group_exceptions()[0][0]
+        return _explain(inner, root, f"{prefix}{item.index}", value[item.index], item.type)
     if isinstance(error, ForbiddenExtraKeysError):
         unknown, known = min(error.extra_fields), dict(keys_of(root)) | dict(keys_of(kind, prefix))
         elsewhere = [name for name in known if name.rpartition(".")[2] == unknown]

@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Sequence
 
-from lowtide_coordinator.accounting import ServerLedger
+from lowtide_coordinator.accounting.ledger import ServerLedger
 from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.leases import LeasePolicy
@@ -41,7 +41,7 @@ class Coordinator(Machine):
         progress.incarnation += 1
         self.progress, self._resolved, self._pace = progress, resolved, pace
         self.registry = registry = DeviceRegistry(resolved.experiment.fleet.devices, stored, expected)
-        self._ledger = ledger = ServerLedger(registry, resolved.accountant, resolved.link)
+        self._ledger = ledger = ServerLedger(registry, resolved)
         super().__init__(topics.COORDINATOR, progress.incarnation, ledger.count_bytes)
 
         def needed_in(device: DeviceRecord, first: int) -> int:
@@ -107,8 +107,7 @@ class Coordinator(Machine):
         progress, registry, ledger, loop = self.progress, self.registry, self._ledger, self._loop
         if not (registry.unsaved or ledger.unsaved or progress.unsaved):
             return None
-        for entry in ledger.unsaved:
-            progress.grams += entry.grams or 0.0
+        progress.grams += sum(entry.grams or 0.0 for entry in ledger.unsaved if entry.boundary == "extra")
         devices = list(registry.unsaved.values())
         changes = Changes(devices, ledger.unsaved, progress if progress.unsaved else None, loop.unsaved)
         registry.unsaved, ledger.unsaved, progress.unsaved, loop.unsaved = {}, [], False, []

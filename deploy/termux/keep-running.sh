@@ -5,6 +5,7 @@ folder=$HOME/.lowtide
 
 termux-wake-lock
 trap termux-wake-unlock EXIT
+export LOWTIDE_WAKE_LOCK=1 # so that the ledger counts it
 while :; do
     "$folder/bin/lowtide" agent "$folder/device.join" "$@" >>"$folder/agent.log" 2>&1
     case $? in

@@ -1,8 +1,9 @@
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from device_agent.energy.estimator import EnergyEstimator
-from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.round_intensity import ALL_HOURS, RoundIntensity
@@ -21,7 +22,7 @@ class DeviceConfig:
     name: str
     signal: Signal
     timezone: str
-    link: Link
+    link: str
     estimator: EnergyEstimator
     hours: Callable[[], tuple[int, ...]] = lambda: ALL_HOURS  # local; they may change as they are learnt
     unavailable_reason: Callable[[], str] = lambda: ""  # why it cannot train right now; it must answer at once
@@ -30,12 +31,21 @@ class DeviceConfig:
     policy: RunPolicy = TESTBED
     shared: tuple[Workload, UpdateCodec] | None = None  # the coordinator's own, for a simulated device
 
+    suspends: bool = False  # whether the agent suspends it between rounds, on the wall clock
+    wake_lock: bool = False  # whether something keeps it from suspending for as long as the agent runs
+
     @property
     def shares_details(self) -> bool:
         return "details" in self.allows
 
     def intensity(self, config: RunConfig) -> RoundIntensity:
         return RoundIntensity.of(self.signal, config.clock, self.timezone, self.hours(), config.cleanest_hour)
+
+    def power(self, config: RunConfig, table: Coefficients) -> DevicePower:
+        power = self.estimator.power(table)
+        if self.suspends and config.clock.wall and config.sleeps:
+            power = replace(power, suspends=True, rest_watts=table["suspended_watts"].central)
+        return replace(power, suspends=False, wake_lock=True) if self.wake_lock and power.awake_watts else power
 
     def check_consent(self, config: RunConfig, mode_needs: tuple[str, ...]) -> None:
         """The mode's needs are the device's own knowledge, so a coordinator cannot leave them out."""

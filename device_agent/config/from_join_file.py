@@ -1,6 +1,8 @@
 """Turns what a join file says into the device's DeviceConfig."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from device_agent.availability.hours import open_availability
@@ -15,7 +17,6 @@ from lowtide_core.learning.settings import OwnFiles
 from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_profiles.grids import home_time_zone, open_signal
 from lowtide_profiles.library import load_profile
-from lowtide_profiles.links import load_link
 
 
 def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping[str, str]) -> JoinFile:
@@ -43,4 +44,5 @@ def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     allows = frozenset(what for what in ("details", "data", "activations") if getattr(join, f"share_{what}"))
     own = OwnFiles(join.model, join.data, join.environment, join.production, join.demand_response)
     hours, reason = availability.hours, availability.unavailable_reason
-    return DeviceConfig(join.name, signal, zone.key, load_link(join.link), estimator, hours, reason, allows, own)
+    device = DeviceConfig(join.name, signal, zone.key, join.link, estimator, hours, reason, allows, own)
+    return replace(device, suspends=join.suspend != "never", wake_lock=bool(os.environ.get("LOWTIDE_WAKE_LOCK")))

@@ -59,7 +59,7 @@ class EstimateSender:
     def _estimate(self, first: int, reached: int) -> Estimates:
         """A training's energy times the mean forecast over the device's hours (Gao et al.), for each round."""
         device, config, measured = self._device, self._run.config, self._state.measured
-        joules = device.estimator.expected(self.work_size, measured).joules or 0.0
+        joules = self._ledger.as_recorded(device.estimator.expected(self.work_size, measured)).joules or 0.0
         end = min(config.rounds, reached + 2 * config.horizon + config.lookahead)
         rates = [self._ledger.accountant.intensity.forecast(round) for round in range(first, end)]
         grams = [units.grams(joules, rate) if rate < math.inf else rate for rate in rates]
@@ -75,6 +75,8 @@ class EstimateSender:
         device, estimator = self._device, self._device.estimator
         if not device.shares_details:
             return None
-        cost = estimator.expected(self.work_size, self._state.measured)
+        ledger = self._ledger
+        cost = ledger.as_recorded(estimator.expected(self.work_size, self._state.measured))
         grid = device.signal.info.label, device.timezone, device.hours()
-        return Details(estimator.name, cost.joules or 0.0, cost.seconds, device.link, *grid, estimator.battery_joules)
+        training = cost.joules or 0.0, cost.seconds
+        return Details(estimator.name, *training, ledger.link, *grid, estimator.battery_joules, ledger.power)

@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from device_agent.meters.base import Place
+from device_agent.meters.cpu_time import this_hardware
+from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, WorkSize
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.runtime.coroutines import Coroutine
 from lowtide_core.runtime.machine import Machine
+from lowtide_profiles.power import above_idle, power_of
 from lowtide_profiles.profile import Profile
 
 
@@ -38,6 +43,12 @@ class EnergyEstimator:
     @property
     def idle_watts(self) -> float | None:
         return self.profile.idle_watts if self.profile else None
+
+    def power(self, table: Coefficients) -> DevicePower:
+        return power_of(self.profile, table) if self.profile else DevicePower.typical(this_hardware(Place()), table)
+
+    def above_idle(self, cost: Cost) -> Cost:
+        return above_idle(cost, self.profile) if self.profile else cost
 
     def expected(self, size: WorkSize, measured: Measured | None) -> Cost:
         """What the work should cost. It is the estimate, and also the ledger's figure where no reading is taken."""

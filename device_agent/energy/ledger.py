@@ -4,11 +4,13 @@ from typing import cast
 from device_agent.config.device_config import DeviceConfig
 from device_agent.runtime.state import RunState
 from lowtide_core.accounting.accountant import CarbonAccountant
+from lowtide_core.accounting.coefficients import load_coefficients
 from lowtide_core.accounting.cost import Cost
-from lowtide_core.accounting.ledger import Activity, Entry
+from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Activity, Entry
 from lowtide_core.accounting.link import Direction
 from lowtide_core.protocol import topics
 from lowtide_core.runtime.port import TrafficKind
+from lowtide_profiles.links import load_link
 
 
 class DeviceLedger:
@@ -21,21 +23,43 @@ class DeviceLedger:
         self._device, self._run, self.instant = device, run, instant
         self.unsaved: list[Entry] = []  # for the device's own ledger file
         self.accountant = CarbonAccountant(device.intensity(run.config), run.config.pue)
+        table = load_coefficients(run.config.coefficients)
+        self.link = load_link(device.link, run.config.accounting, table)
+        self.power = device.power(run.config, table) if run.config.accounting == "physical" else None
+
+    def as_recorded(self, cost: Cost) -> Cost:
+        return cost if self.power is None else self._device.estimator.above_idle(cost)
 
     def count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
         key = f"{'upload' if receiver == topics.COORDINATOR else 'peer'} {kind}"
         self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
 
+    def count_received(self, sender: str, kind: TrafficKind, size: int) -> None:
+        if self.link.receiver_pays:
+            key = f"download {kind if sender == topics.COORDINATOR else 'peer'}"
+            self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
+
+    def record_connection(self) -> None:
+        """In the round for which it woke."""
+        if self.link.connection_joules:
+            round = min(max(self._run.round, self._run.until), self._run.config.rounds - 1)
+            self.record(self.accountant.connection(round, self.link, self.instant()))
+
     def record_work(self, round: int, activity: Activity, attempt: int, cost: Cost, detail: str = "") -> None:
+        cost = self.as_recorded(cost)
         self.record(self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail))
 
     def record_traffic_and_idle(self, round: int) -> None:
-        run, device, now = self._run, self._device, self.instant()
+        run, estimator, now = self._run, self._device.estimator, self.instant()
         for key, size in run.unrecorded_bytes.items():
             direction, detail = key.split()
-            self.record(self.accountant.traffic(round, cast(Direction, direction), detail, size, device.link, now))
-        if run.idle_s > 0 and (watts := device.estimator.idle_watts) is not None:
-            self.record_work(round, "idle", 0, Cost(watts * run.idle_s, run.idle_s, "modelled", device.estimator.name))
+            self.record(self.accountant.traffic(round, cast(Direction, direction), detail, size, self.link, now))
+        if self.power is None:
+            if run.idle_s > 0 and (watts := estimator.idle_watts) is not None:
+                self.record_work(round, "idle", 0, Cost(watts * run.idle_s, run.idle_s, "modelled", estimator.name))
+        elif run.idle_s > 0 and self.power.awake_watts and not self.power.wake_lock:  # it would have suspended
+            cost = Cost(self.power.awake_watts * run.idle_s, run.idle_s, "modelled", self.power.hardware)
+            self.record_work(round, "wake", 0, cost, "waiting")
         run.unrecorded_bytes, run.idle_s = {}, 0.0
 
     def record_sleep(self, before: int) -> None:
@@ -51,7 +75,11 @@ class DeviceLedger:
         self.unsaved.append(entry)
         if self._device.shares_details:
             self._run.entries.append(entry)
-        elif entry.activity != "idle":
+        elif (
+            entry.activity in (*COMPUTING, *TRANSFERS)
+            or entry.detail == CONNECTION
+            or (entry.activity == "sleep" and self.power is None)
+        ):
             self._run.entries.append(entry.public())
 
     def confirm(self, recorded: int) -> None:

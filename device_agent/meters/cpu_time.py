@@ -2,17 +2,23 @@ import platform
 import time
 
 from device_agent.meters import Energy, Meter, Place
+from lowtide_core.accounting.cost import Hardware
 
 _PHONE_WATTS = 2.0  # assumed, as in the Pixel profiles
 _BOARD_WATTS = 0.75  # a Raspberry Pi 4 is documented at 3 W idle, and 6 W with four cores stressed
 _COMPUTER_WATTS = 10.0  # assumed
 
 
-def assumed_core_watts(place: Place) -> float:
+def this_hardware(place: Place) -> Hardware:
     if place.android:
-        return _PHONE_WATTS
-    on_board = platform.system() == "Linux" and platform.machine().startswith(("arm", "aarch"))
-    return _BOARD_WATTS if on_board else _COMPUTER_WATTS
+        return "phone"
+    if platform.system() == "Linux" and platform.machine().startswith(("arm", "aarch")):
+        return "pi"
+    return "laptop" if any(place.sysfs.glob("class/power_supply/BAT*")) else "pc"
+
+
+def assumed_core_watts(place: Place) -> float:
+    return {"phone": _PHONE_WATTS, "pi": _BOARD_WATTS}.get(this_hardware(place), _COMPUTER_WATTS)
 
 
 class CpuTime(Meter):

@@ -82,8 +82,14 @@ class Agent(Machine):
 
     def on_connected(self) -> None:
         self._count_bytes(topics.COORDINATOR, "control", _LOGIN_BYTES)
+        if self._client is not None and not self._client.run.finished:
+            self._client.ledger.record_connection()
         self._retries = self._unanswered = 0
         self._check_in()
+
+    def count_received(self, sender: str, event: events.Received) -> None:
+        if self._client is not None and not self._client.run.finished:
+            self._client.ledger.count_received(sender, "payload" if event.body else "control", event.link_bytes)
 
     def on_message(self, sender: str, message: Message) -> None:
         match message if sender == topics.COORDINATOR else None:
@@ -156,6 +162,7 @@ class Agent(Machine):
         if self._client is not None:
             self._client.leave()
         self._changed, self._awake_since, self._client = True, self.port.now, self._start_client()
+        self._client.ledger.record_connection()
         self.notify(f"Joining run {instructions.run}.")
 
     def _start_client(self) -> RunClient:

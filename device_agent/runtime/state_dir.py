@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from device_agent.runtime.migration import upgrade_state
+from device_agent.runtime.migration import upgrade_state, widen_ledger
 from device_agent.runtime.state import FORMAT, AgentState, Changes
-from lowtide_core.accounting.ledger import COLUMNS, as_row
+from lowtide_core.accounting.ledger import COLUMNS, as_iso, as_row
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import as_cell, write_atomically
 from lowtide_core.protocol import records
@@ -29,6 +29,7 @@ class StateDir:
 
     def load(self) -> AgentState:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        widen_ledger(self.folder / "ledger.csv")
         return load_stored(self.folder / "state.msgpack", AgentState, FORMAT, "the agent starts afresh", upgrade_state)
 
     def save(self, changes: Changes) -> None:
@@ -38,7 +39,8 @@ class StateDir:
                 writer = csv.writer(file)
                 if file.tell() == 0:
                     writer.writerow(["run", *COLUMNS])
-                writer.writerows(map(as_cell, (changes.state.run.run, *as_row(entry))) for entry in changes.entries)
+                for *cells, start, end in map(as_row, changes.entries):
+                    writer.writerow(map(as_cell, (changes.state.run.run, *cells, as_iso(start), as_iso(end))))
 
 
 T = TypeVar("T")

@@ -8,7 +8,6 @@ from lowtide.advise.closed_form import MODES, Scenario, footprint
 from lowtide.advise.regions import Region, regions
 from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require, suggestion
-from lowtide_profiles.links import LINKS
 
 
 @dataclass(frozen=True)

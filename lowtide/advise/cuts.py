@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from lowtide.report import formats
+from lowtide import formats
 from lowtide.simulation.fleet import build_fleet
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.modes.split.costs import CutCosts

@@ -24,7 +24,7 @@ from lowtide_core.errors import require
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.runtime.policy import POLICIES
 from lowtide_core.settings import merged, parse_table
-from lowtide_profiles.links import LINKS, load_link
+from lowtide_profiles.links import load_link
 
 _GRID_KEYS = ("fleet.grids", "fleet.basis", "fleet.timezone", "server.grid", "clock.start")
 _PRICE_KEYS = ("fleet.link", "server.pue", *_GRID_KEYS)

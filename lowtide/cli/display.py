@@ -12,6 +12,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeRemainingColumn
 
+from lowtide import formats
 from lowtide.runner.handle import Observer
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.summary import Summary
@@ -87,6 +88,14 @@ def conclude(summary: Summary, folder: Path, *, as_json: bool) -> None:
         print("\n".join(_summary_lines(summary, folder)))
 
 
+def _mass(grams: float) -> str:
+    return f"{formats.number(grams / 1000)} kg" if grams >= 1000 else f"{formats.number(grams)} g"
+
+
+def _between(bounds: list[float]) -> str:
+    return f"{_mass(bounds[0])} to {_mass(bounds[1])} (5 to 95%)"
+
+
 def _summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
     total, counts = summary.grams["total"], summary.selections.values()
     yield f"\n{summary.rounds} rounds in {summary.seconds:.1f} s: {summary.ended}."
@@ -96,11 +105,16 @@ def _summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
     for activity, sources in sorted(summary.sources.items(), key=lambda item: -summary.grams[item[0]]):
         grams = summary.grams[activity]
         how = ", ".join(s if len(sources) == 1 else f"{g / (grams or 1):.0%} {s}" for s, g in sources.items())
-        yield f"  {activity:12}{grams:12.6f}{grams / (total or 1):8.1%}   {how}"
-    yield f"  {'total':12}{total:12.6f}\n"
+        yield f"  {activity:12}{formats.number(grams):>12}{grams / (total or 1):8.1%}   {how}"
+    yield f"  {'total':12}{formats.number(total):>12}{'':11}{_between(summary.grams_range)}\n"
+    if (wall := summary.wall) is not None:
+        yield "That is the extra carbon, on hardware that is on anyway. Not to be added to it:"
+        hours = formats.number(wall.seconds / 3600)
+        yield f"  At the wall, in {hours} hours with the router and the coordinator: {_mass(wall.grams)}, {_between(wall.grams_range)}."
+        yield f"  Making the devices, by their time at work: {_mass(summary.embodied_grams or 0.0)}.\n"
     for activity, rows in summary.unknown.items():
         yield f"Unknown, and in no total: {rows} row(s) of {activity}. ledger.csv says why."
-    yield f"Communication: {summary.grams['communication']:.4g} g for {sum(summary.bytes.values()) / 1e6:.1f} MB."
+    yield f"Communication: {summary.grams['communication']:.3g} g for {sum(summary.bytes.values()) / 1e6:.1f} MB."
     if summary.training_saved is not None:
         word = "less" if summary.training_saved >= 0 else "more"
         yield f"Training: {abs(summary.training_saved):.1%} {word} carbon than is expected of random selection."

@@ -14,6 +14,7 @@ from lowtide.runner.processes import usable_cores
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
+from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.locks import locked
 from lowtide_core.runtime.policy import RunPolicy
@@ -120,13 +121,14 @@ def _failed_before(out: Path) -> set[str]:
 
 def _check_cells(grid: Grid, policy: RunPolicy, out: Path, failed_before: set[str]) -> _CellStatus:
     """Writes nothing. It also loads the data, so that cells neither download nor read it anew."""
-    status = _CellStatus()
+    status, accounting = _CellStatus(), _accounting_of_format_1(out)
     sound: set[str] = set()  # settings that one seed has shown to be runnable
     for point in grid.points():
         folder, setting = out / point.folder, replace(point, seed=0).folder
         begun, finished = (folder / DATABASE).exists(), is_finished(folder)
         try:
-            job = CellJob(grid.experiment(point), policy, folder)
+            experiment = grid.experiment(point)
+            job = CellJob(replace(experiment, accounting=experiment.accounting or accounting), policy, folder)
             wanted = job.describe() if begun or setting not in sound else None
         except Exception as error:  # a user's data set can raise anything
             require(not finished, f"The cell {point} has finished, but can no longer be checked: {explain(error)}")
@@ -144,6 +146,15 @@ def _check_cells(grid: Grid, policy: RunPolicy, out: Path, failed_before: set[st
         else:
             status.jobs.append(job)
     return status
+
+
+def _accounting_of_format_1(out: Path) -> Accounting | None:
+    """Cells that are added to a comparison of release 0.1.0 take its accounting, so that no mean mixes two."""
+    for database in out.glob(f"*/{DATABASE}"):
+        with contextlib.suppress(Refused), Record.open(database.parent) as record:
+            if record.description().format == 1:
+                return "savazzi"
+    return None
 
 
 def _changes(folder: Path, wanted: Description) -> str:

@@ -9,7 +9,7 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from lowtide.report import formats
+from lowtide import formats
 from lowtide.report.fleet import Fleet
 from lowtide.report.section import Section
 from lowtide.report.sections.overview import Overview

@@ -11,7 +11,7 @@ from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import DATABASE, Description, OriginTotals, Record
 from lowtide_coordinator.storage.summary import Summary, summarise
 from lowtide_core.errors import Refused
-from lowtide_core.grid.clock import GridClock, parse_duration
+from lowtide_core.grid.clock import GridClock
 from lowtide_core.protocol.messages import Details
 from lowtide_core.protocol.records import Malformed
 
@@ -74,7 +74,7 @@ class Run:
 
     @property
     def clock(self) -> GridClock:
-        return GridClock(self.description.clock_start, parse_duration(self.setting("clock.round")))
+        return self.description.clock
 
 
 def read_run(folder: Path) -> Run:

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from matplotlib.figure import Figure
 
+from lowtide import formats
 from lowtide.comparison.outcome import Spread
-from lowtide.report import formats
 
 Cell: TypeAlias = str | float | Spread | None  # None is unknown, or does not apply
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from lowtide.report import formats
+from lowtide import formats
 from lowtide.report.section import Plot
 
 WIDTH_IN = 4.4  # legible in one column of a paper, and on a phone

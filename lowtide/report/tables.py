@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from lowtide import formats
 from lowtide.comparison.outcome import Spread
-from lowtide.report import formats
 from lowtide.report.section import Cell, Column, ReportTable
 from lowtide_core.files import as_cell
 

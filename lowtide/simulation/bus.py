@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowtide_core.errors import Failed
+from lowtide_core.protocol import wire
 from lowtide_core.runtime import events
 from lowtide_core.runtime.machine import Machine
 
@@ -97,7 +98,8 @@ class Bus:
             wildcard = "/".join([root, direction, "+", *rest])
             if direction != "all":
                 self._wildcards[topic] = wildcard
-        event = events.Received(topic, action.packet.message, action.packet.body)
+        packet = action.packet
+        event = events.Received(topic, packet.message, packet.body, wire.link_bytes(topic, len(packet)))
         if action.retain:
             self._retained[topic] = event
         for node in routes.get(topic) or routes.get(wildcard) or ():

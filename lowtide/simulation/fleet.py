@@ -32,6 +32,7 @@ def build_fleet(resolved: ResolvedExperiment, scratch: Path = Path()) -> list[De
         allows=frozenset({"data", "activations", *(["details"] if fleet.share_details else [])}),
         own=OwnFiles(production=split.production, demand_response=split.demand_response),
         policy=resolved.policy,
+        wake_lock=fleet.wake_lock,
         shared=(resolved.workload, resolved.codec),
     )
 
@@ -41,6 +42,6 @@ def build_fleet(resolved: ResolvedExperiment, scratch: Path = Path()) -> list[De
             estimator = open_estimator(fleet.meter, estimator.profile, name, scratch / name)
         hours = tuple((starts[index] + hour) % 24 for hour in range(fleet.window_hours))
         zone = fleet.timezone or home_time_zone(signal) or "UTC"
-        return alike(name, signal, zone, resolved.link, estimator, lambda: hours)
+        return alike(name, signal, zone, fleet.link, estimator, lambda: hours)
 
     return list(itertools.starmap(device, enumerate(resolved.device_names)))

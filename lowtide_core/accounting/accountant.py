@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import Cost
-from lowtide_core.accounting.ledger import Activity, Entry, Provenance
+from lowtide_core.accounting.ledger import CONNECTION, Activity, Entry, Provenance
 from lowtide_core.accounting.link import Direction, Link
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Uncovered
@@ -23,6 +23,11 @@ class CarbonAccountant:
     ) -> Entry:
         cost = Cost(link.joules(activity, size, self.pue), 0.0, "modelled", link.name)
         return self.work(round, activity, cost, instant, detail=detail, size=size)
+
+    def connection(self, round: int, link: Link, instant: float | None = None) -> Entry:
+        return self.work(
+            round, "wake", Cost(link.connection_joules, 0.0, "modelled", link.name), instant, detail=CONNECTION
+        )
 
     def work(
         self,
@@ -46,7 +51,7 @@ class CarbonAccountant:
         source = "unknown" if grams is None else cost.source
         return Entry(
             round, activity, "", attempt, detail, cost.joules, grams, size, cost.seconds, 1,
-            source, cost.meter, cost.covers, note,
+            source, cost.meter, cost.covers, note, "extra", instant and instant - cost.seconds, instant,
         )  # fmt: skip
 
     def sleep(self, first: int, rounds: int, watts: float) -> Entry:

@@ -1,5 +1,6 @@
 import operator
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from typing import Literal, TypeAlias, get_args
 
 from lowtide_core.accounting.link import Direction
@@ -7,14 +8,20 @@ from lowtide_core.errors import Refused
 from lowtide_core.grid.signal import STALE
 
 Activity: TypeAlias = Literal[
-    "training", "evaluation", "collection", "upload", "download", "peer", "idle", "sleep", "server"
-]
+    "training", "evaluation", "collection", "upload", "download", "peer", "network", "wake", "supply", "server",
+    "idle", "sleep", "unattributed", "infrastructure",
+]  # fmt: skip
+# "extra" is what the run causes on hardware that is on anyway. "wall" is what that hardware draws besides.
+Boundary: TypeAlias = Literal["extra", "wall"]
 Provenance: TypeAlias = Literal["measured", "replayed", "modelled", "unknown"]
 
 COMPUTING: tuple[Activity, ...] = ("training", "evaluation", "collection")
-COMMUNICATION: tuple[Direction, ...] = get_args(Direction)
+TRANSFERS: tuple[Direction, ...] = get_args(Direction)
+COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
+CONNECTION = "connection"  # the detail of a `wake` row for connecting once
 
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
+_LAST_INSTANT = 4e10  # in the year 3237
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +42,16 @@ class Entry:
     meter: str = ""
     covers: str = ""
     note: str = ""
+    boundary: Boundary = "extra"
+    start: float | None = None  # seconds since 1970, where it is known more closely than its rounds say
+    end: float | None = None
 
     def __post_init__(self) -> None:
         if not (
             0 <= self.bytes < _ABSURD
             and 0 <= self.seconds < _ABSURD
-            and 0 <= (self.joules or 0) < _ABSURD
+            and (-_ABSURD if self.activity in ("unattributed", "supply") else 0) <= (self.joules or 0) < _ABSURD
+            and 0 <= (self.start or 0) <= (self.end or 0) < _LAST_INSTANT
             and abs(self.grams or 0) < _ABSURD
             and 1 <= self.rounds <= self.round + 1
         ):
@@ -50,7 +61,8 @@ class Entry:
         # dataclasses.replace takes five times as long, and this runs for every row.
         return Entry(
             self.round, self.activity, device, self.attempt, self.detail, self.joules, self.grams, self.bytes,
-            self.seconds, self.rounds, self.source, self.meter, self.covers, self.note,
+            self.seconds, self.rounds, self.source, self.meter, self.covers, self.note, self.boundary, self.start,
+            self.end,
         )  # fmt: skip
 
     def public(self) -> "Entry":
@@ -63,6 +75,10 @@ class Entry:
             note = STALE if STALE in self.note else ""
             return Entry(self.round, self.activity, "", self.attempt, grams=self.grams, source=self.source, note=note)
         return Entry(self.round, self.activity, detail=self.detail, bytes=self.bytes, rounds=self.rounds)
+
+
+def as_iso(instant: float | None) -> str:
+    return "" if instant is None else datetime.fromtimestamp(instant, UTC).isoformat(timespec="milliseconds")
 
 
 COLUMNS = tuple(field.name for field in fields(Entry))

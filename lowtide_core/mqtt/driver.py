@@ -118,7 +118,7 @@ class LiveDriver:
         try:
             if self._rates[topic] > MAX_MESSAGES_PER_S:
                 raise Malformed(f"more than {MAX_MESSAGES_PER_S} messages in a second")
-            event: events.Event = events.Received(topic, *wire.decode(payload))
+            event: events.Event = events.Received(topic, *wire.decode(payload), wire.link_bytes(topic, len(payload)))
         except Malformed as error:
             event = events.Undecodable(topic, error)
         self._feed(event)

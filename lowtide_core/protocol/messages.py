@@ -4,11 +4,13 @@ A check-in holds a device's whole relevant state, and instructions hold all that
 may be lost or repeated, and after any restart one exchange brings both sides up to date.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.codecs import Compression
 from lowtide_core.errors import require
 from lowtide_core.grid.clock import GridClock
@@ -97,7 +99,9 @@ class RunConfig:
     cleanest_hour: bool = False
     needs: tuple[str, ...] = ()  # what a device's owner must allow: "details", "data", "activations"
     marginal: bool | None = None  # the kind of intensity that the run counts; None if it has only constants
-    counts_sleep: bool = True  # whether the ledger has rows for the rounds in which a device does no work
+    counts_sleep: bool = True  # whether devices report each round without work as sleep, after Savazzi et al.
+    accounting: Accounting = "savazzi"
+    coefficients: dict[str, float] = field(default_factory=dict)  # those that the experiment overrides
     mode_settings: bytes = b""  # a packed record that only the mode reads
 
 
@@ -129,6 +133,7 @@ class Details:
     timezone: str
     hours: tuple[int, ...]
     battery_joules: float | None = None
+    power: DevicePower | None = None  # under the physical accounting
 
     def __post_init__(self) -> None:
         require(min(self.joules, self.seconds, self.battery_joules or 0) >= 0, "a figure is negative")

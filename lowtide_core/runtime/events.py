@@ -31,6 +31,7 @@ class Received:
     topic: str
     message: Message
     body: Blob = b""
+    link_bytes: int = 0  # that it took to bring it
 
 
 @dataclass(slots=True)

@@ -31,7 +31,8 @@ class Machine(ABC):
     def handle(self, event: events.Event, now: float) -> list[events.Action]:
         self.port.now = now
         if isinstance(event, events.Received):
-            self._receive(topics.sender_of(event.topic), event.message, event.body)
+            self.count_received(sender := topics.sender_of(event.topic), event)
+            self._receive(sender, event.message, event.body)
         elif isinstance(event, events.Computed):
             self.scheduler.computed(event)
         elif isinstance(event, events.Connected):
@@ -49,6 +50,9 @@ class Machine(ABC):
         if (record := self.unsaved()) is not None:
             actions.insert(0, events.Save(record))
         return actions
+
+    def count_received(self, sender: str, event: events.Received) -> None:  # noqa: B027
+        """Called before each message is handled."""
 
     def on_version_mismatch(self, sender: str, mismatch: wire.VersionMismatch) -> None:
         self._warn(sender, mismatch.advice(sender, self.port.name))

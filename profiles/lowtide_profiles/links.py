@@ -1,22 +1,43 @@
-"""The links of Savazzi et al. (arXiv 2206.10380). They are scenarios, not measurements.
+"""Links by name: those from published measurements, and the scenarios of Savazzi et al. (arXiv 2206.10380)."""
 
-For 6TiSCH and Wi-Fi the paper gives only the sidelink, which stands here for all three directions.
-"""
+from dataclasses import replace
 
+from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
 from lowtide_core.accounting.link import Link
 from lowtide_core.errors import Refused, suggestion
 
-_SCENARIOS = Link("lte", 15, 25), Link("nb-iot", 25, 50), Link("6tisch", 20, 20, 20), Link("wifi", 100, 100, 100)
-LINKS = {link.name: link for link in _SCENARIOS}
+# Each with the coefficient of the network behind it.
+MEASURED_LINKS = dict.fromkeys(("wifi", "ethernet", "6tisch"), "network_fixed")
+MEASURED_LINKS |= dict.fromkeys(("lte", "5g", "nb-iot"), "network_mobile")
+
+# In kbit/J. For 6TiSCH and Wi-Fi the paper gives only the sidelink, which stands here for all three directions.
+_SCENARIOS = {"lte": (15, 25), "nb-iot": (25, 50), "6tisch": (20, 20, 20), "wifi": (100, 100, 100)}
+SAVAZZI_LINKS = {f"savazzi-{name}": Link(f"savazzi-{name}", *rates) for name, rates in _SCENARIOS.items()}
 
 
-def load_link(name: str) -> Link:
-    """A preset, or the user's own kbit/J as "UP/DOWN" or "UP/DOWN/SIDELINK"."""
-    if name in LINKS:
-        return LINKS[name]
+def accounting_of(link: str) -> Accounting:
+    """The accounting that goes with a link, where the experiment sets none."""
+    return "physical" if link in MEASURED_LINKS else "savazzi"
+
+
+def load_link(name: str, accounting: Accounting | None = None, table: Coefficients | None = None) -> Link:
+    """A preset, or the user's own kbit/J as "UP/DOWN" or "UP/DOWN/SIDELINK", as it counts under an accounting."""
+    physical = (accounting or accounting_of(name)) == "physical"
+    if not physical and name in _SCENARIOS:
+        return SAVAZZI_LINKS[f"savazzi-{name}"]
+    if name not in MEASURED_LINKS:
+        link = SAVAZZI_LINKS.get(name) or _from_rates(name)
+        return replace(link, side_kbit_per_joule=None, receiver_pays=True) if physical else link
+    table = table or load_coefficients()
+    up, down, connection = (table[f"{name}_{key}"].central for key in ("up", "down", "connection"))
+    link = Link(name, 8e3 / up, 8e3 / down, None, connection, table[MEASURED_LINKS[name]].central, receiver_pays=True)
+    return link if physical else Link(name, link.up_kbit_per_joule, link.down_kbit_per_joule)
+
+
+def _from_rates(name: str) -> Link:
     try:
         up, down, *side = (float(part) for part in name.split("/", 2))
     except ValueError:
-        hint = suggestion(name, LINKS)
+        hint = suggestion(name, [*MEASURED_LINKS, *SAVAZZI_LINKS])
         raise Refused(f"There is no link '{name}'. {hint} Or give kbit/J as 'UP/DOWN/SIDELINK'.") from None
-    return Link(name, up, down, *side)
+    return Link(name, up, down, side[0] if side else None)

@@ -6,6 +6,7 @@ from datetime import date, datetime
 from typing import Literal
 
 from lowtide_coordinator.config.selection import Selection
+from lowtide_core.accounting.coefficients import Accounting, load_coefficients
 from lowtide_core.compression.codecs import Compression
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import require
@@ -37,6 +38,7 @@ class Fleet:
     fixed_share: float | None = None  # overrides each profile's
     meter: CodeOrName | None = None  # `run` only; default: the profiles give the energy
     share_details: bool = True
+    wake_lock: bool = False  # whether phones are kept from suspending all the time, as under Termux
 
     def __post_init__(self) -> None:
         require(1 <= self.devices <= MAX_DEVICES, f"devices must be from 1 to {MAX_DEVICES}.")
@@ -68,6 +70,7 @@ class Clock:
 
     start: date | datetime | Literal["wall"] = date(2024, 1, 2)  # in the fleet's time zone, unless it has its own
     round: str = "1d"
+    back_to_back: bool = False  # in a replay: the hardware is on only for as long as the rounds' work takes
 
     def __post_init__(self) -> None:
         parse_duration(self.round)
@@ -142,6 +145,8 @@ class Experiment:
     mode: str = "fa-d"
     recipe: str = "plain"
     notes: tuple[str, ...] = ()  # shown with the results
+    accounting: Accounting | None = None  # default: the one that goes with `fleet.link`
+    coefficients: dict[str, float | tuple[float, ...]] = field(default_factory=dict)
     data: Data = field(default_factory=Data)
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
@@ -160,6 +165,7 @@ class Experiment:
     def __post_init__(self) -> None:
         require(1 <= self.rounds <= MAX_ROUNDS, f"rounds must be from 1 to {MAX_ROUNDS}.")
         self.data.check_rounds(self.rounds)
+        load_coefficients(self.coefficients)
 
         require(
             self.selection.per_round <= self.fleet.devices,

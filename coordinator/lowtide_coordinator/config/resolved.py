@@ -8,12 +8,14 @@ from datetime import datetime, time as time_of_day
 from statistics import fmean
 from typing import Self
 
-from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.config.experiment import Experiment, Server
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
 from lowtide_core.accounting.accountant import CarbonAccountant
+from lowtide_core.accounting.coefficients import Coefficients, load_coefficients
 from lowtide_core.accounting.cost import Cost
 from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.clock import GridClock, parse_duration, time_zone
@@ -27,10 +29,13 @@ from lowtide_core.protocol.messages import RunConfig
 from lowtide_core.runtime.policy import RunPolicy
 from lowtide_profiles.grids import home_time_zone, open_signals
 from lowtide_profiles.library import load_profile
-from lowtide_profiles.links import load_link
+from lowtide_profiles.links import accounting_of, load_link
+from lowtide_profiles.power import power_of
 from lowtide_profiles.profile import Profile
 
 _WEEK_S = 7 * 86_400.0
+_SERVER = "the server, with its PUE"
+_PHYSICAL_ONLY = '[coefficients] has no effect under the accounting of Savazzi et al. Set accounting = "physical".'
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,40 @@ class ResolvedExperiment:
         intensity = RoundIntensity.of(self.signals[self.experiment.server_grid], self.config.clock)
         return CarbonAccountant(intensity, self.config.pue)
 
+    @functools.cached_property
+    def coefficients(self) -> Coefficients:
+        return load_coefficients(self.experiment.coefficients)
+
+    def assumed_power(self, profile: Profile) -> DevicePower | None:
+        """Of a device that has this profile of the fleet's. None under the accounting of Savazzi et al."""
+        if self.config.accounting == "savazzi":
+            return None
+        power = power_of(profile, self.coefficients)
+        return (
+            replace(power, suspends=False, wake_lock=True)
+            if self.experiment.fleet.wake_lock and power.awake_watts
+            else power
+        )
+
     def server_training(self, samples: int) -> Cost:
-        """A round of training on the server, PUE included: a device's energy over phi (Savazzi et al.)."""
+        """A round of training on the server: by its operations, or a device's energy over phi (Savazzi et al.)."""
         size, server = self.workload.work_size(samples), self.experiment.server
+        if self.config.accounting == "physical" and server.phi == Server.phi:
+            return self._on_server("server_gmac", 3 * size.passes * size.macs / 1e9)
         joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.phi
-        return Cost(joules, 0.0, "modelled", "a device's energy over phi", "the server, with its PUE")
+        return Cost(joules, 0.0, "modelled", "a device's energy over phi", _SERVER)
+
+    def server_round(self, samples: int, *, averages: bool = True) -> Cost:
+        """A round's work on the server besides training: a fixed cost, or beta of a training (Savazzi et al.)."""
+        if self.config.accounting == "physical" and self.experiment.server.beta == Server.beta:
+            return self._on_server("server_round", 1)
+        training = self.server_training(samples)
+        return replace(training, joules=averages * self.experiment.server.beta * (training.joules or 0.0))
+
+    def _on_server(self, coefficient: str, amount: float) -> Cost:
+        return Cost(
+            self.config.pue * amount * self.coefficients[coefficient].central, 0.0, "modelled", coefficient, _SERVER
+        )
 
     def started_at(self, start: float) -> Self:
         """The same, for a run whose clock has already been started."""
@@ -83,7 +117,9 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy)
     warnings = strategy.check(selection, fleet.devices, rounds) if mode.selects else []
     _check_needs(experiment, strategy, policy)
-    link, profiles = load_link(fleet.link), tuple(map(load_profile, fleet.profiles))
+    accounting, table = experiment.accounting or accounting_of(fleet.link), load_coefficients(experiment.coefficients)
+    require(accounting == "physical" or not experiment.coefficients, _PHYSICAL_ONLY)
+    link, profiles = load_link(fleet.link, accounting, table), tuple(map(load_profile, fleet.profiles))
     if fleet.fixed_share is not None:
         profiles = tuple(replace(profile, fixed_share=fleet.fixed_share, fixed_joules=0.0) for profile in profiles)
 
@@ -109,7 +145,9 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         experiment.server.pue,
         sleeps=mode.sleeps,
         marginal=next((s.info.marginal for s in signals.values() if s.info.origin != "constant"), None),
-        counts_sleep=mode.counts_sleep,
+        counts_sleep=mode.counts_sleep and accounting == "savazzi",
+        accounting=accounting,
+        coefficients={name: table[name].central for name in experiment.coefficients},
         horizon=experiment.timing.horizon,
         lookahead=min(strategy.lookahead(selection, rounds), MAX_ESTIMATES // 2),
         heartbeat_s=min(120.0, deadline_s / 5),

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from lowtide_coordinator.accounting import ServerLedger
+from lowtide_coordinator.accounting.ledger import ServerLedger
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.leases import LeasePolicy
 from lowtide_coordinator.devices.record import DeviceRecord
@@ -100,14 +100,15 @@ class DeviceManager:
 
     def _take_in(self, device: DeviceRecord, message: CheckIn) -> None:
         progress, rounds = self._progress, self._resolved.config.rounds
+        device.on_progress(message)
         try:
             self._ledger.record_entries(device, message, rounds - 1)
             if message.estimates is not None:
                 device.update_estimates(message.estimates, progress.round)
+                self._ledger.note_power(device)
         except Refused as error:
             self._machine.report_dropped(device.name, str(error))
         self._ledger.record_downloads(device, min(progress.round, rounds - 1))
-        device.on_progress(message)
         self._set_problem(device, message.problem)
         if progress.released and message.closed:
             device.on_closed(min(message.trainings, rounds) if self.counts_offline_work else 0)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from lowtide_coordinator.accounting import ServerLedger
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_coordinator.storage.progress import Progress, RoundRecord
 from lowtide_core.accounting.link import Direction
@@ -18,6 +17,7 @@ from lowtide_core.runtime.coroutines import Coroutine, nothing
 from lowtide_core.runtime.machine import Machine
 
 if TYPE_CHECKING:
+    from lowtide_coordinator.accounting.ledger import ServerLedger
     from lowtide_coordinator.aggregation.global_model import GlobalModel
     from lowtide_coordinator.config.resolved import ResolvedExperiment
     from lowtide_coordinator.rounds.dispatcher import Dispatcher
@@ -36,7 +36,7 @@ class ServerContext:
     dispatcher: "Dispatcher"
     model: "GlobalModel"
     blobs: BlobStore
-    ledger: ServerLedger
+    ledger: "ServerLedger"
 
     @property
     def devices(self) -> list[DeviceRecord]:
@@ -66,7 +66,7 @@ class Mode(ABC):
 
     sleeps: ClassVar[bool] = True  # whether devices that are not needed disconnect
     selects: ClassVar[bool] = True  # whether the strategy chooses devices for each round
-    counts_sleep: ClassVar[bool] = True  # whether the ledger has rows for the rounds in which a device does no work
+    counts_sleep: ClassVar[bool] = True  # whether Savazzi et al. count a round without work as sleep
     needs: ClassVar[tuple[str, ...]] = ()  # what each device's owner must allow
     runs_offline = False  # whether devices follow the published schedule while the coordinator is down
 

@@ -65,6 +65,8 @@ class Centralized(SynchronousMode):
 
         if samples := (yield from compute(train)):
             self.context.ledger.record_server(number, "training", self.resolved.server_training(samples))
+            if (cost := self.resolved.server_round(samples, averages=False)).joules:
+                self.context.ledger.record_server(number, "evaluation", cost)
         return Outcome(*(yield from compute(lambda: model.evaluate(number))))
 
     def transfers(self, round: Round) -> list[Transfer]:
@@ -77,7 +79,9 @@ class Centralized(SynchronousMode):
         return downloads + [Transfer(index, "upload", upload_bytes(index)) for index in self._uploaders(round)]
 
     def server_joules(self, round: Round) -> float:
-        return self.resolved.server_training(self.context.registry.typical_samples()).joules or 0.0
+        samples = self.context.registry.typical_samples()
+        costs = self.resolved.server_training(samples), self.resolved.server_round(samples, averages=False)
+        return sum(cost.joules or 0.0 for cost in costs)
 
     def kept_blobs(self, next_round: int) -> set[str]:
         return {*self._data_keys(), _state_key(next_round)}

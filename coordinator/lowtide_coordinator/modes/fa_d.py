@@ -1,6 +1,5 @@
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from statistics import fmean
 
 from lowtide_coordinator.aggregation.global_model import ModelVersion, StoredUpdates
@@ -61,8 +60,7 @@ class DeepSleepAveraging(SynchronousMode):
         return self._averaging_cost().joules or 0.0
 
     def _averaging_cost(self) -> Cost:
-        training = self.resolved.server_training(self.context.registry.typical_samples())
-        return replace(training, joules=self.resolved.experiment.server.beta * (training.joules or 0.0))
+        return self.resolved.server_round(self.context.registry.typical_samples())
 
 
 def _held_out_metrics(results: Iterable[TaskResult]) -> Metrics:

@@ -29,15 +29,21 @@ def worst_case_grams(mode: Mode, round: Round) -> float:
     control = [Transfer(index, "upload", _CONTROL_BYTES) for index in round.active]
     control += [Transfer(index, "download", _CONTROL_BYTES // 4) for index in round.active]
     transfers, joules = [*mode.transfers(round), *control], mode.server_joules(round)
-    joules += sum(ledger.link_of(index).joules(way, size, resolved.config.pue) for index, way, size in transfers)
-    if mode.counts_sleep:
+    powers = [power for index in round.active if (power := ledger.power_of(index))]
+    efficiency, pue = min((power.efficiency for power in powers), default=1.0), resolved.config.pue
+    joules += sum(ledger.link_of(index).whole_joules(way, size, pue, efficiency) for index, way, size in transfers)
+    if resolved.config.counts_sleep:
         watts = max(SLEEP_WATTS, *(profile.sleep_watts for profile in resolved.profiles))
         joules += watts * clock.round_s * sum(max(0, round.number + 1 - d.ledger.accounted_until) for d in active)
     longest_s = max((device.details.seconds for device in active if device.details), default=0.0)
     waiting_s = clock.round_s if clock.wall and not mode.sleeps else 2 * longest_s
-    joules += len(mode.trainers(round)) * waiting_s * max(profile.idle_watts for profile in resolved.profiles)
+    watts = max([power.awake_watts for power in powers] or [profile.idle_watts for profile in resolved.profiles])
+    waking = len(mode.trainers(round)) * waiting_s * watts
+    waking += ledger.round_s(longest_s) * sum(power.awake_watts for power in powers if power.wake_lock)
+    if mode.sleeps:  # each device connects once more, at the latest to report its last rows
+        waking += sum(ledger.link_of(index).connection_joules for index in (*round.active, *round.selected))
 
     highest = max(estimates.values(), default=0.0)
-    training = sum(estimates.get(index, highest) for index in mode.trainers(round))
-    unsaved = sum(entry.grams or 0 for entry in ledger.unsaved)
-    return unsaved + _MARGIN * (training + units.grams(joules, max(intensities)))
+    training = sum(estimates.get(index, highest) for index in mode.trainers(round)) / efficiency
+    unsaved = sum(entry.grams or 0 for entry in ledger.unsaved if entry.boundary == "extra")
+    return unsaved + _MARGIN * (training + units.grams(joules + waking / efficiency, max(intensities)))

@@ -53,6 +53,7 @@ class RoundLoop:
         if record.validation_accuracy is not None or record.validation_loss is not None:
             progress.validation = (*progress.validation, record.validation_accuracy or 0.0)[-_REMEMBERED_ACCURACIES:]
         self._context.ledger.record_traffic(record.round)
+        self._context.ledger.record_rest(record.round, record.seconds)
         progress.round, progress.previous, progress.selected = record.round + 1, progress.selected or (), None
         progress.ended = experiment.stop.target_reached(record.validation_loss, record.validation_accuracy)
         if progress.round == experiment.rounds:
@@ -73,6 +74,6 @@ class RoundLoop:
         if not progress.finished:
             for device in context.devices:
                 if device.estimates is not None and device.participation != "finished":
-                    context.ledger.record_missing(device, progress.round, sleep=self._mode.counts_sleep)
+                    context.ledger.record_missing(device, progress.round, sleep=resolved.config.counts_sleep)
             context.ledger.record_traffic(max(0, progress.round - 1))
         progress.finished = progress.unsaved = True

@@ -33,7 +33,7 @@ class DeviceView(Protocol):
 
 @dataclass(frozen=True)
 class Traffic:
-    """What one training sends. The device pays for the update, and the server for the model."""
+    """What one training sends, and the server's grid."""
 
     update_bytes: int
     model_bytes: int

@@ -34,6 +34,7 @@ def describe(resolved: ResolvedExperiment) -> Description:
     for key, ref, _, paths in named_files(experiment):
         if ref.hashed:
             hashes[f"{key} file"] = hashlib.sha256(b"".join(read_bytes(path, 1 << 30) for path in paths)).hexdigest()
+    size = resolved.workload.work_size(resolved.workload.spec.samples or 1)
     return Description(
         FORMAT,
         resolved.policy.kind,
@@ -45,12 +46,21 @@ def describe(resolved: ResolvedExperiment) -> Description:
         {"python": platform.python_version(), "lowtide": __version__} | {n: version(n) for n in ("torch", "numpy")},
         resolved.mode.describe(resolved),
         [experiment.data.first_round(stage) for stage in range(len(experiment.data.stages))],
+        resolved.config.accounting,
+        _coefficients(resolved),
+        [(profile.hardware, profile.cost(size).seconds) for profile in resolved.profiles],
     )
 
 
+def _coefficients(resolved: ResolvedExperiment) -> dict[str, list[float]]:
+    return {name: [each.low, each.central, each.high] for name, each in resolved.coefficients.items()}
+
+
 def differences(stored: Description, wanted: Description) -> list[str]:
+    """Format 1 hashed profiles as records that had fewer fields."""
+    hashes = {name: h for name, h in stored.hashes.items() if stored.format > 1 or not name.startswith("profile ")}
     found = changed_settings(stored, wanted.experiment, wanted.kind)
-    return found or [f"its {name} has changed" for name, h in stored.hashes.items() if wanted.hashes.get(name) != h]
+    return found or [f"its {name} has changed" for name, h in hashes.items() if wanted.hashes.get(name) != h]
 
 
 def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunKind) -> list[str]:
@@ -65,7 +75,7 @@ def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunK
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "coefficients":
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -74,7 +84,10 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
     yield from (signal.info.describe() for signal in resolved.signals.values() if signal.info.origin != "constant")
     yield from filter(None, (signal.stale for signal in resolved.signals.values()))
-    yield f"Traffic is modelled from the bytes sent; the link '{resolved.link.name}' is a scenario, not a measurement."
+    if resolved.config.accounting == "savazzi":
+        yield f"The accounting is that of Savazzi et al., and the link '{resolved.link.name}' a scenario, not a measurement."
+    else:
+        yield f"Traffic is modelled from the bytes sent, with published figures for '{resolved.link.name}'."
     if resolved.strategy.caveat:
         yield resolved.strategy.caveat
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record, RoundTotals
-from lowtide_core.accounting.ledger import COLUMNS
+from lowtide_core.accounting.ledger import COLUMNS, as_iso
 from lowtide_core.files import as_cell, partial_of
 
 _ROUND_COLUMNS = (
@@ -49,9 +49,13 @@ class RoundsFile:
 def write_ledger(path: Path, record: Record) -> None:
     texts = [COLUMNS.index(column) for column in ("detail", "meter", "covers", "note")]
     cell = functools.lru_cache(maxsize=1024)(as_cell)
+    clock, rounds_at = record.description().clock, COLUMNS.index("rounds")
+    iso = functools.lru_cache(maxsize=1024)(as_iso)
     with _replacing(path) as writer:
         writer.writerow(COLUMNS)
         for row in map(list, record.ledger_rows()):
+            span = clock.stretch(row[0] + 1 - row[rounds_at], row[rounds_at]) if row[-1] is None else row[-2:]
+            row[-2:] = map(iso, span)
             for index in texts:
                 row[index] = cell(row[index])
             writer.writerow(row)

@@ -14,7 +14,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from lowtide_coordinator.aggregation.global_model import GlobalModel
-from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.storage.description import describe, differences, grid_hours
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables
@@ -39,7 +39,9 @@ class RunFolder:
         if store.format == 1:
             upgrade_blobs(self.blobs, resolved.workload.spec)
             upgrade_tables(store.database, "main")
-        self.resolved = resolved.started_at(store.description().clock_start)
+        if (stored := store.description()).accounting != resolved.config.accounting:  # a run never mixes two
+            resolved = prepare(dataclasses.replace(resolved.experiment, accounting=stored.accounting), resolved.policy)
+        self.resolved = resolved.started_at(stored.clock_start)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)

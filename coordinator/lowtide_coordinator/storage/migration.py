@@ -41,7 +41,13 @@ def upgrade_tables(database: sqlite3.Connection, schema: Literal["main", "temp"]
         for table, rows in zip(TABLES, (list(properties.items()), devices, rounds), strict=True):
             database.execute(f"CREATE TABLE {schema}.{table}")
             database.executemany(f"INSERT INTO {table.split()[0]} VALUES (?, ?)", rows)
-        if schema == "main":
+        if schema == "temp":
+            database.execute(
+                "CREATE TEMP VIEW ledger AS SELECT *, 'extra' AS boundary, NULL AS start, NULL AS end FROM main.ledger"
+            )
+        else:
+            for column in ("boundary DEFAULT 'extra'", "start", "end"):
+                database.execute(f"ALTER TABLE ledger ADD COLUMN {column}")
             for statement in ("DROP TABLE facts", "DROP TABLE members", "DROP TABLE rounds", "PRAGMA user_version = 2"):
                 database.execute(statement)
 

@@ -12,8 +12,11 @@ from typing import Any, NamedTuple, Self
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.migration import upgrade_tables
 from lowtide_coordinator.storage.progress import Progress, RoundRecord
-from lowtide_core.accounting.ledger import Entry
+from lowtide_core.accounting.coefficients import Accounting, Coefficient, Coefficients, load_coefficients
+from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.ledger import COMPUTING, Boundary, Entry
 from lowtide_core.errors import Refused, require
+from lowtide_core.grid.clock import GridClock, parse_duration
 from lowtide_core.protocol import records
 from lowtide_core.protocol.records import Malformed
 from lowtide_core.runtime.policy import RunKind
@@ -22,12 +25,19 @@ FORMAT = 2
 DATABASE = "run.sqlite"
 
 _BY_ROUND = """
-SELECT round, total(grams) FILTER (WHERE activity = 'training'), total(grams),
+SELECT round, total(grams) FILTER (WHERE activity = 'training'), total(grams) FILTER (WHERE boundary = 'extra'),
        total(bytes) FILTER (WHERE activity = 'upload'), total(bytes) FILTER (WHERE activity = 'download'),
        total(bytes) FILTER (WHERE activity = 'peer')
 FROM ledger WHERE round >= ? AND round < ? GROUP BY round
 """
-_BY_ORIGIN = "SELECT activity, source, meter, covers, note, count(*), sum(grams) FROM ledger GROUP BY 1, 2, 3, 4, 5"
+_BY_ORIGIN = """
+SELECT activity, source, meter, covers, note, boundary, count(*), sum(grams), total(joules), total(seconds)
+FROM ledger GROUP BY 1, 2, 3, 4, 5, 6
+"""
+_BY_DEVICE = f"""
+SELECT device, total(joules), total(seconds) FILTER (WHERE activity IN {COMPUTING})
+FROM ledger WHERE activity != 'server' GROUP BY device
+"""
 _TRAININGS = """
 SELECT round, device, sum(grams), CASE count(joules) WHEN count(grams) THEN sum(joules) END
 FROM ledger WHERE activity = 'training' AND device != '' GROUP BY round, device, attempt
@@ -48,6 +58,19 @@ class Description:
     versions: dict[str, str]
     mode_info: dict[str, Any] = field(default_factory=dict)
     stage_starts: list[int] = field(default_factory=list)  # rounds, in continual learning
+    accounting: Accounting = "savazzi"
+    coefficients: dict[str, list[float]] = field(default_factory=dict)  # low, central and high
+    assumed_devices: list[tuple[Hardware, float]] = field(default_factory=list)  # each with a training's seconds
+
+    @property
+    def clock(self) -> GridClock:
+        return GridClock(self.clock_start, parse_duration(self.experiment["clock"]["round"]))
+
+    def coefficient_table(self) -> Coefficients:
+        """Those that the run was priced with. Format 1 has none, and takes today's ranges."""
+        return {
+            n: Coefficient(low, mid, high) for n, (low, mid, high) in self.coefficients.items()
+        } or load_coefficients()
 
 
 class RoundTotals(NamedTuple):
@@ -68,8 +91,18 @@ class OriginTotals(NamedTuple):
     meter: str
     covers: str
     note: str
+    boundary: Boundary
     rows: int
     grams: float | None
+    joules: float
+    seconds: float
+
+
+class DeviceTotals(NamedTuple):
+    """The sums of one device's ledger rows."""
+
+    joules: float = 0.0
+    computing_s: float = 0.0
 
 
 class Record:
@@ -133,7 +166,7 @@ class Record:
         return (Entry(*row) for row in self.ledger_rows())
 
     def total_grams(self) -> float:
-        return float(self.database.execute("SELECT total(grams) FROM ledger").fetchone()[0])
+        return float(self.database.execute("SELECT total(grams) FROM ledger WHERE boundary = 'extra'").fetchone()[0])
 
     def totals_by_round(self, first: int, end: int) -> list[RoundTotals]:
         rows = self.database.execute(_BY_ROUND, (first, end))
@@ -143,10 +176,16 @@ class Record:
     def totals_by_origin(self) -> list[OriginTotals]:
         return [OriginTotals(*row) for row in self.database.execute(_BY_ORIGIN)]
 
+    def device_totals(self) -> defaultdict[str, DeviceTotals]:
+        return defaultdict(
+            DeviceTotals, {name: DeviceTotals(*sums) for name, *sums in self.database.execute(_BY_DEVICE)}
+        )
+
     def totals_by_source(self) -> tuple[dict[tuple[str, str], list[float]], Counter[str], Counter[str]]:
-        """Each row's grams by activity and source, to be summed exactly; then unknown rows, and bytes, by activity."""
+        """Each extra row's grams by activity and source, to be summed exactly; then unknown rows and bytes by activity."""
         grams, unknown, sent = defaultdict(list), Counter[str](), Counter[str]()
-        for activity, source, value, size in self.database.execute("SELECT activity, source, grams, bytes FROM ledger"):
+        query = "SELECT activity, source, grams, bytes FROM ledger WHERE boundary = 'extra' OR grams IS NULL"
+        for activity, source, value, size in self.database.execute(query):
             sent[activity] += size
             if value is None:
                 unknown[activity] += 1

@@ -6,8 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
 
+from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record
+from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
+from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import COMMUNICATION, Activity
 from lowtide_core.grid.signal import STALE
 
@@ -35,7 +38,11 @@ class Summary:
     rounds: int
     best_accuracy: float | None
     final_accuracy: float | None
-    grams: dict[str, float]  # by activity, with "communication" and "total"
+    accounting: Accounting
+    grams: dict[str, float]  # the extra total, by activity, with "communication" and "total"
+    grams_range: list[float]  # of that total, from 5 to 95%
+    wall: Wall | None  # these two are None under the accounting of Savazzi et al.
+    embodied_grams: float | None  # in neither total
     sources: dict[str, dict[str, float]]  # grams by activity, then by how they were obtained
     unknown: dict[str, int]  # rows without a figure, by activity; they are in no total
     training_saved: float | None  # share, against random selection, on the estimates
@@ -61,6 +68,8 @@ def summarise(record: Record) -> Summary:
     for (activity, source), values in sorted(figures.items()):
         sources.setdefault(activity, {})[source] = math.fsum(values)
     accuracies = [round.accuracy for round in rounds if round.accuracy is not None]
+    origins, devices, physical = record.totals_by_origin(), record.devices(), description.accounting == "physical"
+    extra, by_device = [origin for origin in origins if origin.boundary == "extra"], record.device_totals()
     at_random = math.fsum(round.grams_random for round in rounds)
     return Summary(
         format=_FORMAT,
@@ -70,11 +79,15 @@ def summarise(record: Record) -> Summary:
         best_accuracy=max(accuracies, default=None),
         final_accuracy=accuracies[-1] if accuracies else None,
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
+        accounting=description.accounting,
+        grams_range=range_of(total_draws(extra, description.coefficient_table())),
+        wall=wall_total(description, origins, devices, by_device) if physical else None,
+        embodied_grams=embodied_grams(description, devices, by_device) if physical else None,
         sources=sources,
         unknown=dict(unknown),
         training_saved=1 - math.fsum(round.grams_estimated for round in rounds) / at_random if at_random else None,
         bytes={"up": sent["upload"], "down": sent["download"], "peer": sent["peer"]},
-        selections={device.name: device.trainings for device in record.devices() if device.name},
+        selections={device.name: device.trainings for device in devices if device.name},
         flagged_rounds=dict(Counter(flag for round in rounds for flag in round.flags)),
         model_sha256=record.value("model_sha256"),
         seconds=record.value("seconds") or 0.0,

@@ -38,8 +38,10 @@ def choose_cut(context: DeviceContext, config: SplitConfig, round: int, server: 
     device, size, idle_watts = context.device, context.work_size, context.device.estimator.idle_watts or 0.0
     whole, recordings = context.expected(size), device.estimator.profile.cuts if device.estimator.profile else ()
     heads = {cut.number: head_cost(recordings, size, cut, config.cuts[-1], whole) for cut in config.cuts}
+    ledger = context.ledger
+    on_device = {number: ledger.as_recorded(head).joules or 0.0 for number, head in heads.items()}
     costs = [
-        whole_cost(cut, size, context.codec, heads[cut.number].joules or 0.0, on_server, device.link, idle_watts)
+        whole_cost(cut, size, context.codec, on_device[cut.number], on_server, ledger.link, ledger.power or idle_watts)
         for cut, on_server in zip(config.cuts, server.costs, strict=True)
         if not cut.raw
     ]

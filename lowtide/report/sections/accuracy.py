@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
-from lowtide.report import formats, style
+from lowtide import formats
+from lowtide.report import style
 from lowtide.report.curves import by_round_plot, seeds_caption
 from lowtide.report.run import Floats, Run
 from lowtide.report.section import Cell, Column, Plot, ReportTable, Section

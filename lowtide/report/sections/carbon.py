@@ -4,31 +4,39 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from statistics import fmean
-from typing import get_args
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from lowtide.report import formats, style
+from lowtide import formats
+from lowtide.report import style
 from lowtide.report.run import Run
 from lowtide.report.section import Cell, Column, Plot, ReportTable, Section
 from lowtide.report.study import Panel, Study
-from lowtide_core.accounting.ledger import Activity
 
 SOURCES = {"measured": "#009e73", "replayed": "#0072b2", "modelled": "#a9b4bd"}
-_COLOURS = ("#d55e00", "#e69f00", "#f0e442", "#0072b2", "#56b4e9", "#009e73", "#cc79a7", "#a9b4bd", "#555555")
-_ACTIVITIES = dict(zip(get_args(Activity), _COLOURS, strict=True))
+_ACTIVITIES = {"training": "#d55e00", "evaluation": "#e69f00", "collection": "#f0e442", "supply": "#882255"}
+_ACTIVITIES |= {"upload": "#0072b2", "download": "#56b4e9", "peer": "#009e73", "network": "#332288", "wake": "#999933"}
+_ACTIVITIES |= {"idle": "#cc79a7", "sleep": "#a9b4bd", "server": "#555555"}
 _TERMS = (
     "Measured: a meter read the energy during the run. Replayed: a profile holds a recording of this very work. "
     "Modelled: it is worked out from bytes, from seconds, or from a profile of other work. Each is multiplied by the "
-    "grid's intensity at the time. Making the hardware is not counted."
+    "grid's intensity at the time. These are the parts of the extra total."
+)
+
+
+_BOUNDARIES = (
+    "Extra is what the run caused on hardware that is on anyway. Wall is all that the devices, the router and the "
+    "coordinator drew from the first round to the last; it holds most of the extra, so the two are never added. The "
+    "Software Carbon Intensity (ISO/IEC 21031) is the wall total and the devices' embodied carbon for the whole run, on "
+    "location-based intensities. It leaves out the network beyond the router, and making the router and the coordinator."
 )
 
 
 def section(study: Study) -> Section:
     if not any(run.origins for run in study.runs):
         return Section("Carbon")
-    tables = [_activity_table(study), _origin_table(study)]
+    tables = [_activity_table(study), *_boundary_tables(study), _origin_table(study)]
     return Section("Where the carbon went", [_TERMS], list(_plots(study)), tables)
 
 
@@ -135,15 +143,41 @@ def _activity_table(study: Study) -> ReportTable:
     return ReportTable("carbon-by-activity", title, columns, rows, caption, folded=study.compared)
 
 
+def _boundary_tables(study: Study) -> Iterator[ReportTable]:
+    rows: list[list[Cell]] = []
+    for variant in study.variants:
+        summaries = [run.summary for run in variant.runs]
+        if walls := [summary.wall for summary in summaries if summary.wall]:
+            figures = {
+                "extra": [[s.grams["total"], *s.grams_range] for s in summaries],
+                "wall": [[wall.grams, *wall.grams_range] for wall in walls],
+                "embodied, while computing": [[summary.embodied_grams or 0.0] for summary in summaries],
+                "embodied, for the whole run": [[wall.embodied_grams] for wall in walls],
+                "Software Carbon Intensity of one run": [[wall.sci_grams] for wall in walls],
+            }
+            for name, seeds in figures.items():
+                means = [formats.mass(fmean(column)) for column in zip(*seeds, strict=True)]
+                rows.append([*variant.values, name, means[0], " to ".join(means[1:]) or None])
+    columns = [
+        *study.key_columns,
+        Column("boundary", "Boundary"),
+        Column("carbon", "Carbon"),
+        Column("range", "5 to 95%"),
+    ]
+    if rows:
+        yield ReportTable("boundaries", "The two totals, and making the hardware", columns, rows, _BOUNDARIES)
+
+
 def _origin_table(study: Study) -> ReportTable:
     origins: dict[tuple[str, ...], tuple[int, float | None]] = {}
     for origin in (origin for run in study.runs for origin in run.origins):
-        key = origin.activity, origin.source, origin.meter, origin.covers, origin.note
+        key = origin.activity, origin.boundary, origin.source, origin.meter, origin.covers, origin.note
         rows, grams = origins.get(key, (0, None))
         origins[key] = rows + origin.rows, grams if origin.grams is None else (grams or 0.0) + origin.grams
     unknown_first = sorted(origins.items(), key=lambda item: (item[1][1] is not None, -(item[1][1] or 0)))
     columns = [
         Column("activity", "Activity"),
+        Column("boundary", "Total"),
         Column("source", "Obtained"),
         Column("rows", "Rows"),
         Column("grams", "Carbon", grams=True),
@@ -155,7 +189,7 @@ def _origin_table(study: Study) -> ReportTable:
         "carbon-origins",
         "Meters, models and unknown rows",
         columns,
-        [[*key[:2], *figures, *key[2:]] for key, figures in unknown_first],
+        [[*key[:3], *figures, *key[3:]] for key, figures in unknown_first],
         f"The ledger's rows{', summed over all runs,' if study.compared else ''} by what gave their figure.",
         folded=not any(run.summary.unknown for run in study.runs),
     )

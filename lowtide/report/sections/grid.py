@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lowtide.report import formats, style
+from lowtide import formats
+from lowtide.report import style
 from lowtide.report.run import Floats, GridHours, Run
 from lowtide.report.section import Plot, Section
 from lowtide.report.study import Panel, Study

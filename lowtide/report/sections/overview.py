@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from lowtide.report import formats
+from lowtide import formats
 from lowtide.report.run import Run
 from lowtide.report.section import Cell, Column, ReportTable, Section
 from lowtide.report.sections.carbon import SOURCES, grams_obtained
@@ -109,7 +109,14 @@ def _headlines(run: Run) -> Iterator[Headline]:
     if summary.best_accuracy is not None and summary.final_accuracy is not None:
         label = "Final accuracy" if summary.ended else "Latest accuracy"
         yield Headline(label, f"{summary.final_accuracy:.1%}", f"{summary.best_accuracy:.1%} at best")
-    yield Headline("Total carbon", formats.mass(total), "CO₂e, and some unknown" if summary.unknown else "CO₂e")
+    totals = [Headline("Total carbon", formats.mass(total), f"CO₂e, extra; {_between(summary.grams_range, total)}")]
+    if summary.unknown:
+        totals[0] = replace(totals[0], detail=f"{totals[0].detail}, and some unknown")
+    if (wall := summary.wall) is not None:
+        detail = f"all that the hardware drew; {_between(wall.grams_range, wall.grams)}"
+        metered = any(origin.activity == "unattributed" for origin in run.origins)
+        totals.insert(0 if metered else 1, Headline("At the wall", formats.mass(wall.grams), detail))
+    yield from totals
     for part, label, activities in _PARTS:
         share = f"{formats.percent(summary.grams[part] / (total or 1))} of the total"
         if part == "communication":
@@ -128,6 +135,10 @@ def _headlines(run: Run) -> Iterator[Headline]:
         yield Headline("Fairness", f"{index:.2f}", f"{times.min()} to {times.max()} trainings a device")
 
 
+def _between(bounds: list[float], beside: float) -> str:
+    return " to ".join(formats.mass(bound, beside) for bound in bounds)
+
+
 def _warnings(study: Study) -> Iterator[str]:
     if not study.compared and (run := study.runs[0]).summary.status != "finished":
         done = f"{len(run.rounds):,} of {formats.counted(run.setting('rounds'), 'round')}"
@@ -136,6 +147,8 @@ def _warnings(study: Study) -> Iterator[str]:
         not_run = f" ({waiting} not yet run)" if (waiting := missing - len(study.gaps)) > 0 else ""
         cells = formats.counted(study.planned_runs, "cell")
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
+    if len({run.summary.accounting for run in study.runs}) > 1:
+        yield "Some of these runs have the accounting of Savazzi et al., so their totals are not comparable with the rest."
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):
         activities = ", ".join(sorted({activity for run in study.runs for activity in run.summary.unknown}))
         yield f"The carbon of {formats.counted(unknown, 'ledger row')} ({activities}) is unknown, and is in no total."

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from lowtide.report import formats, style
+from lowtide import formats
+from lowtide.report import style
 from lowtide.report.run import Floats, Integers, Run
 from lowtide.report.section import Cell, Column, Plot, ReportTable, Section
 from lowtide.report.sections import trainings

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 from matplotlib.figure import Figure
 
-from lowtide.report import formats, style
+from lowtide import formats
+from lowtide.report import style
 from lowtide.report.run import Run
 from lowtide.report.section import Column, Plot, ReportTable, Section
 from lowtide_coordinator.modes.split.costs import IDLE_COVERS

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.split.cut import Cut
 
@@ -29,18 +30,19 @@ class CutCost:
     cut: int
     joules: float  # for the head
     server: ServerCost
-    upload_joules: float = 0.0
+    upload_joules: float = 0.0  # and its downloads, where the receiver pays
     waiting_joules: float = 0.0  # the device's, while the server works
+    supply_joules: float = 0.0  # lost in its charger, for the head and the wait
 
     @property
     def device_joules(self) -> float:
-        return self.joules + self.upload_joules + self.waiting_joules
+        return self.joules + self.upload_joules + self.waiting_joules + self.supply_joules
 
     @property
     def parts(self) -> tuple[float, float, float, float]:
         """Joules for the device, the server, the network and the idle server."""
         network_joules = self.upload_joules + self.server.download_joules
-        return self.joules + self.waiting_joules, self.server.joules, network_joules, self.server.idle_joules
+        return self.device_joules - self.upload_joules, self.server.joules, network_joules, self.server.idle_joules
 
     def server_joules(self, *, bill_idle: bool) -> float:
         return self.server.joules + self.server.download_joules + (self.server.idle_joules if bill_idle else 0.0)
@@ -75,7 +77,16 @@ def whole_cost(
     head_joules: float,
     server: ServerCost,
     link: Link,
-    idle_watts: float,
+    power: DevicePower | float,
 ) -> CutCost:
-    upload_joules = link.upload_joules(bytes_up(cut, work_size, codec))
-    return CutCost(cut.number, head_joules, server, upload_joules, idle_watts * server.seconds)
+    """Under the accounting of Savazzi et al., `power` is only the device's idle watts."""
+    up, down = bytes_up(cut, work_size, codec), bytes_down(cut, work_size, codec)
+    if not isinstance(power, DevicePower):
+        return CutCost(cut.number, head_joules, server, link.upload_joules(up), power * server.seconds)
+    traffic = link.whole_joules("upload", up, 1, power.efficiency) + link.whole_joules(
+        "download", down, 1, power.efficiency
+    )
+    waiting = power.awake_watts * server.seconds
+    return CutCost(
+        cut.number, head_joules, server, traffic, waiting, (head_joules + waiting) * (1 / power.efficiency - 1)
+    )

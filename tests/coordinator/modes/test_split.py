@@ -8,7 +8,7 @@ import safetensors.numpy
 from matplotlib.figure import Figure
 
 from lowtide.advise.cuts import advise_cuts
-from lowtide.report.formats import mass
+from lowtide.formats import mass
 from lowtide.report.run import read_run
 from lowtide.report.sections.split import section
 from lowtide.runner.handle import Observer

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+from lowtide import formats
 from lowtide.comparison.outcome import Spread
-from lowtide.report import formats, style, tables
+from lowtide.report import style, tables
 from lowtide.report.contents import sections
 from lowtide.report.run import Device, GridHours, Trainings, read_run
 from lowtide.report.section import Column, ReportTable

@@ -107,8 +107,10 @@ class SplitLearning(DeepSleepAveraging):
 
         def joules(cut: Cut) -> float:
             server, size = self._costs.server(cut, samples, link), self.resolved.workload.work_size(samples)
-            upload = link.upload_joules(bytes_up(cut, size, self.resolved.codec))
-            return upload + server.download_joules + server.joules + server.idle_joules
+            codec, pue = self.resolved.codec, self.resolved.config.pue
+            traffic = link.whole_joules("upload", bytes_up(cut, size, codec), pue)
+            traffic += link.whole_joules("download", bytes_down(cut, size, codec), pue)
+            return traffic + server.joules + server.idle_joules
 
         cut = max(self._config.allowed, key=joules)
         return cut, self._costs.server(cut, samples, link)

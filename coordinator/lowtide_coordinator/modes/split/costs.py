@@ -1,5 +1,4 @@
 import functools
-from dataclasses import replace
 from statistics import fmean
 
 from lowtide_coordinator.config.resolved import ResolvedExperiment
@@ -8,6 +7,7 @@ from lowtide_core.accounting.link import Link
 from lowtide_core.learning.split.costs import CutCost, ServerCost, bytes_down, whole_cost
 from lowtide_core.learning.split.cut import Cut, Splittable
 from lowtide_profiles.cuts import head_cost, tail_cost
+from lowtide_profiles.power import above_idle
 from lowtide_profiles.profile import Profile
 
 # With ResNet-152 unsplit, the waiting server of Frohlich et al. took 0.3964 kWh, and their client 1.4136.
@@ -50,19 +50,21 @@ class CutCosts:
 
         def cost(cut: Cut) -> CutCost:
             head, server = self.head(cut, samples, profile), self.server(cut, samples, link)
-            size = self._work_size(samples)
-            return whole_cost(cut, size, codec, head.joules or 0.0, server, link, profile.idle_watts)
+            size, power = self._work_size(samples), self._resolved.assumed_power(profile)
+            joules = (above_idle(head, profile) if power else head).joules or 0.0
+            return whole_cost(cut, size, codec, joules, server, link, power or profile.idle_watts)
 
         return list(map(cost, self.cuts))
 
     def typical(self) -> list[CutCost]:
         """The mean over the fleet's profiles."""
+        keys = ("joules", "upload_joules", "waiting_joules", "supply_joules")
         return [
-            replace(each[0], joules=fmean(c.joules for c in each), waiting_joules=fmean(c.waiting_joules for c in each))
+            CutCost(each[0].cut, server=each[0].server, **{key: fmean(getattr(c, key) for c in each) for key in keys})
             for each in zip(*map(self.on, self._resolved.profiles), strict=True)
         ]
 
     def _server(self, cut: Cut, samples: int, link: Link) -> ServerCost:
         tail, size = self.tail(cut, samples), bytes_down(cut, self._work_size(samples), self._resolved.codec)
-        download_joules = link.download_joules(size, self._resolved.config.pue)
+        download_joules = 0.0 if link.receiver_pays else link.download_joules(size, self._resolved.config.pue)
         return ServerCost(tail.joules or 0.0, download_joules, self.idle(cut, samples).joules or 0.0, tail.seconds)

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from lowtide_coordinator.selection.base import FleetView
+from lowtide_coordinator.selection.base import FleetView, Traffic
 from lowtide_coordinator.selection.support.solver import Floats
 from lowtide_core.accounting import units
+from lowtide_core.protocol.messages import Details
 
 
 def outlay_grams(fleet: FleetView, estimates: Floats) -> Floats:
@@ -17,8 +18,7 @@ def outlay_grams(fleet: FleetView, estimates: Floats) -> Floats:
     sharing = {index: d.details for index, d in enumerate(fleet.devices) if d.details is not None and d.details.joules}
     if traffic is None or not sharing:
         return estimates.copy()
-    uploads = [details.link.upload_joules(traffic.update_bytes) / details.joules for details in sharing.values()]
-    downloads = [details.link.download_joules(traffic.model_bytes, traffic.server.pue) for details in sharing.values()]
+    uploads, downloads = zip(*(_outlay(details, traffic) for details in sharing.values()), strict=True)
     upload_ratios, download_joules = np.full(fleet.size, np.median(uploads)), np.full(fleet.size, np.median(downloads))
     upload_ratios[list(sharing)], download_joules[list(sharing)] = uploads, downloads
 
@@ -26,3 +26,13 @@ def outlay_grams(fleet: FleetView, estimates: Floats) -> Floats:
     known = np.isfinite(rates)
     rates[~known] = rates[known].mean() if known.any() else 0.0
     return estimates * (1 + upload_ratios[:, None]) + np.outer(download_joules, rates) * units.grams(1, 1)
+
+
+def _outlay(details: Details, traffic: Traffic) -> tuple[float, float]:
+    """A turn's further energy on the device's grid, over that of its training; and its joules on the server's."""
+    link, pue, efficiency = details.link, traffic.server.pue, details.power.efficiency if details.power else 1.0
+    up = link.whole_joules("upload", traffic.update_bytes, pue, efficiency)
+    down = link.whole_joules("download", traffic.model_bytes, pue, efficiency)
+    if not link.receiver_pays:
+        return up / details.joules, down
+    return ((details.joules + link.connection_joules) / efficiency + up + down) / details.joules - 1, 0.0

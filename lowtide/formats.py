@@ -1,4 +1,4 @@
-"""How numbers read in a report."""
+"""How numbers read in reports and on the terminal."""
 
 import math
 

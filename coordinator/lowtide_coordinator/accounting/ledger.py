@@ -1,32 +1,51 @@
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
+from lowtide_coordinator.accounting.overheads import overheads
+from lowtide_coordinator.accounting.rest import RestCounter
+from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
-from lowtide_core.accounting.accountant import CarbonAccountant
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
-from lowtide_core.accounting.ledger import COMMUNICATION, COMPUTING, Entry
+from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.protocol.messages import CheckIn
 from lowtide_core.runtime.port import TrafficKind
 
 _PRIVATE = "on the coordinator's grid, since the device keeps its own private"
+_SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
 
 
 class ServerLedger:
-    """The coordinator's part of the ledger: its own traffic and work, and the rows that devices send."""
+    """The coordinator's part of the ledger: its own work, the rows that devices send, and all that follows from them.
 
-    def __init__(self, registry: DeviceRegistry, accountant: CarbonAccountant, link: Link) -> None:
+    Where a device keeps its details private, the fleet's link and profiles are assumed for it.
+    """
+
+    def __init__(self, registry: DeviceRegistry, resolved: ResolvedExperiment) -> None:
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
-        self.registry, self._accountant, self._link = registry, accountant, link
+        self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
+        self._assumed = [resolved.assumed_power(profile) for profile in resolved.profiles]
+        self._rest = RestCounter(resolved) if resolved.config.accounting == "physical" else None
         self._payloads: dict[str, Counter[TrafficKind]] = {}
         self._control: Counter[str] = Counter()
+        for device in registry.devices:
+            self.note_power(device)
 
     def link_of(self, device_index: int) -> Link:
         details = self.registry.devices[device_index].details
         return self._link if details is None else details.link
 
+    def power_of(self, device_index: int) -> DevicePower | None:
+        details, assumed = self.registry.devices[device_index].details, self._assumed[device_index % len(self._assumed)]
+        return assumed and ((details and details.power) or assumed)
+
     def count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
+        """Of what the coordinator sends. Where the receiver pays, the device counts that instead."""
+        if self._link.receiver_pays:
+            return
         if kind == "control":
             self._control[receiver] += size
         else:
@@ -51,12 +70,21 @@ class ServerLedger:
         for link, size in by_link.items():
             self.unsaved.append(self._accountant.traffic(round, "download", "control", size, link, self.instant))
 
+    def round_s(self, working_s: float) -> float:
+        return working_s if self._rest is None else self._rest.round_s(working_s)
+
+    def record_rest(self, round: int, working_s: float) -> None:
+        """What all the hardware drew in a round besides its work."""
+        if self._rest is not None:
+            self.unsaved += self._rest.rows(round, working_s)
+
     def record_server(self, round: int, detail: str, cost: Cost, device: str = "") -> None:
         self.unsaved.append(self._accountant.work(round, "server", cost, self.instant, detail=detail).of(device))
 
     def record_entries(self, device: DeviceRecord, check_in: CheckIn, last_round: int) -> None:
         """Records each of a device's rows once, however often it is sent."""
-        cursor = device.ledger
+        cursor, fresh = device.ledger, []
+
         if check_in.ledger_id != cursor.ledger_id:
             if check_in.round < device.selected_in:  # a delayed message, from before the device lost its state
                 return
@@ -64,8 +92,11 @@ class ServerLedger:
         for number, entry in enumerate(check_in.entries, check_in.first_entry):
             if number >= cursor.received:
                 cursor.received = number + 1
-                if entry.round <= last_round and entry.activity not in ("download", "server"):
-                    self._record(device, entry)
+                ours = entry.activity in _SERVERS_OWN or (entry.activity == "download" and self._rest is None)
+                if entry.round <= last_round and not ours:
+                    fresh.append(entry)
+        if fresh:
+            self._record(device, fresh)
 
     def record_missing(self, device: DeviceRecord, rounds: int, *, sleep: bool) -> None:
         """Stands in for the last rows of a device that never sent them."""
@@ -73,25 +104,36 @@ class ServerLedger:
             note = "the device began this training, and never said what it cost"
             self.unsaved.append(Entry(device.began_in, "training", device.name, source="unknown", note=note))
         if sleep and (first := max(device.ledger.accounted_until, device.began_in + 1)) < rounds:
-            self._record(device, Entry(rounds - 1, "sleep", rounds=rounds - first))
+            self._record(device, [Entry(rounds - 1, "sleep", rounds=rounds - first)])
 
-    def _record(self, device: DeviceRecord, entry: Entry) -> None:
-        if entry.grams is None and entry.source != "unknown":
-            entry = self._price(device, entry)
-        if entry.activity == "training":
-            device.ledger.last_training = max(device.ledger.last_training, entry.round)
-        if entry.activity == "sleep" or entry.activity in COMPUTING:
-            device.ledger.accounted_until = max(device.ledger.accounted_until, entry.round + 1)
-        self.unsaved.append(entry.of(device.name))
+    def note_power(self, device: DeviceRecord) -> None:
+        """A device's rest counts from when it has joined."""
+        if self._rest is not None and device.estimates is not None and (power := self.power_of(device.device_index)):
+            self._rest.note_device(device.device_index, power, device.details.grid if device.details else None)
+
+    def _record(self, device: DeviceRecord, entries: Sequence[Entry]) -> None:
+        rows = [self._price(device, e) if e.grams is None and e.source != "unknown" else e for e in entries]
+        for row in rows:
+            if row.activity == "training":
+                device.ledger.last_training = max(device.ledger.last_training, row.round)
+            if row.activity == "sleep" or row.activity in COMPUTING:
+                device.ledger.accounted_until = max(device.ledger.accounted_until, row.round + 1)
+            self.unsaved.append(row.of(device.name))
+        if self._rest is not None and (power := self.power_of(device.device_index)):
+            self.unsaved += overheads(rows, device.name, self.link_of(device.device_index), power)
+            if device.details is not None:
+                self._rest.note_intensity(device.details.grid, rows[-1])
 
     def _price(self, device: DeviceRecord, entry: Entry) -> Entry:
-        """For a device that keeps its details private, and so sends only bytes and rounds."""
+        """For a device that keeps its details private, and so sends only bytes, connections and rounds."""
+        link = self.link_of(device.device_index)
         if entry.activity == "sleep":
             priced = self._accountant.sleep(entry.round + 1 - entry.rounds, entry.rounds, SLEEP_WATTS)
-        elif entry.activity in COMMUNICATION:
-            link = self.link_of(device.device_index)
+        elif entry.activity in TRANSFERS:
             sent = entry.round, entry.activity, entry.detail, entry.bytes
             priced = self._accountant.traffic(*sent, link, self.instant)
+        elif entry.detail == CONNECTION:
+            priced = self._accountant.connection(entry.round, link, self.instant)
         else:
             return replace(entry, source="unknown")
         return replace(priced, note=priced.note or _PRIVATE)

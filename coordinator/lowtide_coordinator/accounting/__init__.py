@@ -1,0 +1,1 @@
+"""The coordinator's part of the ledger, and the uncertainty of its totals."""

@@ -1,0 +1,74 @@
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lowtide_coordinator.accounting.overheads import overheads
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_core.accounting import units
+from lowtide_core.accounting.ledger import Activity, Entry
+from lowtide_core.accounting.power import DevicePower
+from lowtide_core.grid.round_intensity import RoundIntensity
+from lowtide_core.grid.signal import Uncovered
+
+_TRANSFERS_S = 1.0  # assumed for a replayed round, whose transfers take no time
+
+
+class RestCounter:
+    """Counts what the hardware draws at rest, for every second of every round, on the coordinator's one clock.
+
+    Work is counted above rest, so no second is counted twice. Devices that are alike share one row in each round.
+    """
+
+    def __init__(self, resolved: ResolvedExperiment) -> None:
+        self._resolved, clock = resolved, resolved.config.clock
+        self._known = {signal.info.label: RoundIntensity.of(signal, clock) for signal in resolved.signals.values()}
+        self._devices: dict[int, tuple[DevicePower, str | None]] = {}
+        self._cohorts: Counter[tuple[DevicePower, str | None]] = Counter()
+        self._latest_rates: dict[str, float] = {}
+
+    def note_device(self, device_index: int, power: DevicePower, grid: str | None) -> None:
+        """It counts from now to the run's end. `grid` is its label, unless that is private."""
+        if (before := self._devices.get(device_index)) is not None:
+            self._cohorts[before] -= 1
+        self._devices[device_index] = power, grid
+        self._cohorts[power, grid] += 1
+
+    def note_intensity(self, grid: str, row: Entry) -> None:
+        """The coordinator cannot look up a real device's grid, but each of that device's rows tells its intensity."""
+        if row.joules and row.grams is not None:
+            self._latest_rates[grid] = row.grams / units.grams(row.joules, 1)
+
+    def rows(self, round: int, working_s: float) -> Iterator[Entry]:
+        resolved, seconds = self._resolved, self.round_s(working_s)
+        watts = resolved.coefficients["infrastructure_watts"].central
+        yield self._row(round, "infrastructure", watts, seconds, None)
+        for (power, grid), count in self._cohorts.items():
+            if count and not power.metered:
+                rows = [
+                    self._row(round, "sleep" if power.suspends else "idle", power.rest_watts, count * seconds, grid)
+                ]
+                if power.wake_lock:
+                    lock = self._row(round, "wake", power.awake_watts, count * seconds, grid)
+                    rows.append(replace(lock, boundary="extra"))
+                yield from (replace(row, detail=f"{count} device(s)", meter=power.hardware) for row in rows)
+                yield from overheads(rows, "", resolved.link, power)
+
+    def round_s(self, working_s: float) -> float:
+        """For how long the hardware is on, in a round that took `working_s` from its opening to its commit."""
+        resolved, clock = self._resolved, self._resolved.config.clock
+        if resolved.policy.real_time:
+            return clock.round_s if clock.wall else working_s
+        return working_s + _TRANSFERS_S if resolved.experiment.clock.back_to_back else clock.round_s
+
+    def _row(self, round: int, activity: Activity, watts: float, seconds: float, grid: str | None) -> Entry:
+        row = Entry(round, activity, joules=watts * seconds, seconds=seconds, boundary="wall")
+        try:
+            if grid in self._known:
+                rate, note = self._known[grid].throughout(round), ""
+            elif grid in self._latest_rates:
+                rate, note = self._latest_rates[grid], f"at the latest intensity that a device on {grid} reported"
+            else:
+                rate, note = self._resolved.accountant.intensity.throughout(round), "on the coordinator's grid"
+        except Uncovered as error:
+            return replace(row, source="unknown", note=str(error))
+        return replace(row, grams=units.grams(watts * seconds, rate), note=note)

@@ -1,0 +1,59 @@
+"""A total's range, from draws of the coefficients that its rows rest on.
+
+Each coefficient is drawn once for the whole run, since its error does not average out over the rows.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide_coordinator.storage.record import OriginTotals
+from lowtide_core.accounting.coefficients import DRAWS, Coefficients
+from lowtide_core.accounting.ledger import COMPUTING
+from lowtide_profiles.links import MEASURED_LINKS
+
+GRID = "grid"  # a coefficient only where the grid is a guess
+_BY_LINK = {"upload": "up", "peer": "up", "download": "down", "wake": "connection"}
+_BY_HARDWARE = {"wake": "awake_watts", "idle": "rest_watts", "sleep": "rest_watts"}
+
+
+def total_draws(origins: Iterable[OriginTotals], table: Coefficients) -> NDArray[np.float64]:
+    """The sum of these rows' grams, under each draw."""
+    on_devices, elsewhere, supplies = defaultdict[str, float](float), defaultdict[str, float](float), []
+    for origin in origins:
+        if origin.activity == "supply":
+            supplies.append(origin)
+        else:
+            sums = elsewhere if origin.activity in ("server", "network", "infrastructure") else on_devices
+            sums[_coefficient_of(origin, table)] += origin.grams or 0.0
+
+    def drawn(sums: dict[str, float]) -> NDArray[np.float64]:
+        return sum((g * table[name].factors(name) if name else g for name, g in sums.items()), np.zeros(DRAWS))
+
+    devices, total = drawn(on_devices), drawn(elsewhere)
+    for supply in supplies:  # the loss follows both the efficiency and what was supplied
+        efficiency = table[name := f"{supply.meter}_efficiency"]
+        loss = (1 / efficiency.draws(name) - 1) / (1 / efficiency.central - 1)
+        total += (supply.grams or 0.0) * loss * devices / (sum(on_devices.values()) or 1)
+    return (total + devices) * (table[GRID].factors(GRID) if GRID in table else 1)
+
+
+def range_of(draws: NDArray[np.float64]) -> list[float]:
+    """From 5 to 95%."""
+    return [float(value) for value in np.percentile(draws, (5, 95))]
+
+
+def _coefficient_of(origin: OriginTotals, table: Coefficients) -> str:
+    """Empty for rows that are taken as certain."""
+    activity, meter = origin.activity, origin.meter
+    if activity in COMPUTING or origin.source == "measured":
+        name = f"{origin.source}_factor"
+    elif meter in MEASURED_LINKS:
+        name = MEASURED_LINKS[meter] if activity == "network" else f"{meter}_{_BY_LINK.get(activity)}"
+    elif activity == "infrastructure":
+        name = "infrastructure_watts"
+    else:
+        name = meter if activity == "server" else f"{meter}_{_BY_HARDWARE.get(activity)}"
+    return name if name in table else ""

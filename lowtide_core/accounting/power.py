@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import Self
+
+from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.cost import Hardware
+from lowtide_core.errors import require
+
+
+@dataclass(frozen=True, slots=True)
+class DevicePower:
+    """What a device draws beside its work. Watts are on the device's side of its charger or supply."""
+
+    hardware: Hardware
+    efficiency: float  # of its charger or supply; 1 if its figures are taken at the wall
+    rest_watts: float
+    suspends: bool = False  # whether it is really asleep at rest, and not only disconnected
+    awake_watts: float = 0.0  # more, for as long as it is kept from suspending
+    wake_lock: bool = False  # whether that is all the time
+    metered: bool = False  # whether it reports its rest itself, from a meter that sees the whole device
+
+    def __post_init__(self) -> None:
+        require(0.01 <= self.efficiency <= 1 and 0 <= min(self.rest_watts, self.awake_watts), "a power is out of range")
+        require(max(self.rest_watts, self.awake_watts) <= 1e6, "a power is out of range")
+
+    @classmethod
+    def typical(cls, hardware: Hardware, table: Coefficients) -> Self:
+        """A phone suspends by itself. Anything else stays on."""
+        efficiency, at_wall, awake = (
+            table[f"{hardware}_{key}"].central for key in ("efficiency", "rest_watts", "awake_watts")
+        )
+        return cls(hardware, efficiency, at_wall * efficiency, hardware == "phone", awake)

@@ -1,0 +1,26 @@
+"""A device's power beside its work, from its profile and the coefficients."""
+
+from dataclasses import replace
+
+from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
+from lowtide_core.accounting.power import DevicePower
+from lowtide_profiles.profile import Profile
+
+
+def above_idle(cost: Cost, profile: Profile) -> Cost:
+    """Without what the device would have drawn anyway, if the figure is this profile's and covers the whole device."""
+    if profile.scope not in WHOLE_DEVICE or cost.joules is None or cost.covers != profile.covers:
+        return cost
+    joules = max(0.0, cost.joules - profile.idle_watts * cost.seconds)
+    return replace(cost, joules=joules, covers=f"{cost.covers}, above idle")
+
+
+def power_of(profile: Profile, table: Coefficients) -> DevicePower:
+    """A profile of the whole device knows its idle power better than the table does."""
+    power = DevicePower.typical(profile.hardware, table)
+    if profile.scope not in WHOLE_DEVICE:
+        return power
+    return replace(
+        power, rest_watts=profile.idle_watts, efficiency=1.0 if profile.scope == "wall" else power.efficiency
+    )
