@@ -1,4 +1,4 @@
-"""The frugal recipe against plain CA-FCS, as the tables of docs/frugal.md.
+"""The frugal recipe against plain CA-FCS, as the tables of docs/results.md.
 
     python benchmarks/frugal.py PART... --nsw AU-NSW_2024_hourly.csv [--fashion-mnist DIR] [--out DIR]
 

@@ -1,4 +1,4 @@
-"""What this device can do, and how to mend the rest."""
+"""What this device can do, and how to fix the rest."""
 
 import importlib.metadata
 import platform

@@ -39,7 +39,9 @@ def read_toml(path: Path, limit_bytes: int = MAX_SETTINGS_BYTES) -> TomlTable:
         found = re.search(r"\(at line (\d+),", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else ""
         # Escaped, so that a no-break space shows. A line that may hold a secret stays out of the logs.
-        quoted = f" The line reads: {line[:200]!r}" if line and "token" not in line else ""
+        quoted = f" The line reads: {line.rstrip(chr(13))[:200]!r}" if line and "token" not in line else ""
+        if "\\" in line:
+            quoted = " Write a Windows path in single quotes, or with / for each backslash."
         raise Refused(f"{path} is not valid TOML: {error}.{quoted}") from None
 
 
@@ -104,7 +106,8 @@ def _explain(error: Exception, root: type, key: str, value: Any, kind: Any) -> s
             hint = f"Choose from: {', '.join(each.name for each in fields(kind))}."
         return f"Unknown key '{prefix}{unknown}'. {hint}"
     if isinstance(error, Refused):
-        return f"In [{key}], {error}" if key else str(error)
+        clause = re.sub("^(There|The|An?) ", lambda word: word[0].lower(), str(error))
+        return f"In [{key}], {clause}" if key else str(error)
     shown = "not valid" if "token" in key else json.dumps(value, default=str)[:80]
     return f"{key} is {shown}, but should be {_describe(kind, key)}."
 
@@ -114,7 +117,7 @@ def _describe(kind: Any, key: str) -> str:
     if origin is Literal:
         return ", ".join(map(repr, arguments))
     if origin is Annotated:
-        return _describe(arguments[0], key)
+        return arguments[1] if isinstance(arguments[1], str) else _describe(arguments[0], key)
     if _is_union(kind):
         return " or ".join(_describe(member, key) for member in arguments if member is not NoneType)
     if origin is tuple:

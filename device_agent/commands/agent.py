@@ -42,7 +42,7 @@ def meter(
 
 
 def doctor(meter: MeterOption = None, as_json: JsonOption = False) -> None:
-    """Say what this device can measure, and how to mend the rest. With --meter, exit with 1 if that one fails."""
+    """Say what this device can measure, and how to fix the rest. With --meter, exit with 1 if that one fails."""
     from device_agent.doctor import diagnose, try_meter
     from device_agent.meters import Place
     from lowtide_profiles.display import columns

@@ -36,7 +36,7 @@ async def drive_agent(
         agent = Agent(device, state.load(), state.blobs, new_incarnation(), one_run=one_run)
         await LiveDriver(agent, endpoint, thread, save=state.save, notify=notify, suspend=suspend).run()
     except OSError as error:
-        raise Failed(f"{device.name} cannot write to {state.folder}: {error.strerror}. Mend that.") from error
+        raise Failed(f"{device.name} cannot write to {state.folder}: {error.strerror}. Fix that.") from error
 
 
 def serve_companion(path: Path, host: str | None, folder: Path | None, overrides: Mapping[str, str]) -> None:

@@ -43,7 +43,7 @@ class TaskRunner:
                 self._run.result = None
 
     def assign(self, task: Task | None) -> None:
-        """Makes this the one thing that is wanted."""
+        """Replaces the current task, and cancels work on any other."""
         self._wanted, key = task, task.key if task else None
         if self._run.result is not None and self._run.result.key != key:
             self._run.result = None

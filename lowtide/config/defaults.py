@@ -15,7 +15,7 @@ from lowtide_core.settings import TomlTable, merged, parse_table
 def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     """The experiment that these settings mean, in every kind of run. `devices` is the default size of the fleet.
 
-    Where the strategy cannot work with the defaults of `[selection]`, as few as possible give way, and the
+    Where the strategy cannot work with the defaults of `[selection]`, as few as possible are relaxed, and the
     experiment's notes say which. If none helps, they all stand, and `prepare` says what is wrong.
     """
     table = merged({"fleet": {"devices": devices}} if devices else {}, table)
@@ -23,10 +23,10 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     if not isinstance(given := table.get("selection", {}), dict):
         return parse_table(table, Experiment)  # which refuses it
 
-    size, rounds = rest.fleet.devices, rest.rounds
+    size = rest.fleet.devices
     half = max(1, size // 2)  # the fair strategies let no device train twice running
     sized = {"per_round": max(size // 10, min(Selection.per_round, half))}
-    if "per_round" not in given and rounds * sized["per_round"] < size:
+    if "per_round" not in given and rest.rounds * sized["per_round"] < size:
         sized["min_selections"] = 0
     table = merged({"selection": sized}, table)
     per_round = table["selection"]["per_round"]
@@ -34,9 +34,10 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
         table = merged(table, {"selection": {"per_round": min(per_round, half)}})  # there it is a ceiling
 
     usual = _with_recipe(table)
+    rounds = usual.rounds  # a recipe may have cut them
     uncapped, no_floor = {"max_selections": rounds}, {"min_selections": 0}
-    in_turn: list[TomlTable] = [{"strategy": "round-robin"}] * (2 * usual.selection.per_round > size)
-    for relaxed in ({}, uncapped, no_floor, uncapped | no_floor, *in_turn):
+    round_robin: list[TomlTable] = [{"strategy": "round-robin"}] * (2 * usual.selection.per_round > size)
+    for relaxed in ({}, uncapped, no_floor, uncapped | no_floor, *round_robin):
         with contextlib.suppress(Refused):
             experiment = _with_recipe(merged({"selection": relaxed}, table))
             if MODES.load(experiment.mode).selects:

@@ -79,7 +79,7 @@ class Dashboard(ThreadingHTTPServer):
             return page.heading_part(name, f"Waiting for a run to start in {self.folder}."), Markup()
         try:
             study = read_study(self.folder)
-        except Refused as error:  # the next change to the folder may well mend it
+        except Refused as error:  # the next change to the folder may well fix it
             return page.heading_part(name, str(error)), Markup()
         top, contents = summarise_study(study), sections(study)
         pngs = {plot.name: style.draw(plot, with_pdf=False)[0] for section in contents for plot in section.plots}

@@ -76,7 +76,7 @@ def _is_for(path: Path, join: JoinFile) -> bool:
 
 
 def _check_sources(join: JoinFile) -> None:
-    """A mistake is cheaper to mend here than on the device."""
+    """A mistake is cheaper to fix here than on the device."""
     if open_service(join.grid) is None:  # a service is for the device to ask
         open_signal(join.grid)
     readers: tuple[Callable[[str], object], ...] = (check_meter, load_profile, read_series, read_schedule)

@@ -1,5 +1,6 @@
 import re
 from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from lowtide_core.accounting.units import DAY_S, HOUR_S
@@ -21,6 +22,9 @@ class GridClock:
 
     def stretch(self, round: int, rounds: int = 1) -> tuple[float, float]:
         return self.start + round * self.round_s, self.start + (round + rounds) * self.round_s
+
+
+Duration: TypeAlias = Annotated[str, 'a duration such as "90s"']  # as a setting
 
 
 def parse_duration(text: str) -> float:

@@ -101,7 +101,7 @@ class LiveSignal:
     def refresh(self) -> float:
         """Asks the service if that is due, and returns the seconds until it next is. It blocks.
 
-        An outage only makes the signal stale. What retrying will not mend, such as a bad token, also raises Refused.
+        An outage only makes the signal stale. What retrying will not fix, such as a bad token, also raises Refused.
         """
         with self._own_keeper().refreshing:
             self._adopt_cache()

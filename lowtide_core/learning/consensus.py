@@ -11,7 +11,7 @@ import numpy as np
 
 from lowtide_core import seeds
 from lowtide_core.errors import require
-from lowtide_core.grid.clock import parse_duration
+from lowtide_core.grid.clock import Duration, parse_duration
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
@@ -29,7 +29,7 @@ class Consensus:
     topology: Topology = "random"
     neighbours: int = 1  # for "random"
     edges: tuple[tuple[int | str, int | str], ...] = ()  # for "graph": devices by index or by name
-    patience: str = "5m"  # for a neighbour; never more than a third of the deadline
+    patience: Duration = "5m"  # for a neighbour; never more than a third of the deadline
     observe_every: int = 1  # rounds between the devices' evaluations of their models
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ RunKind: TypeAlias = Literal["run", "replay", "dry-run", "testbed"]
 
 @dataclass(frozen=True)
 class RunPolicy:
-    """All that differs between the kinds of run. The driver picks one policy, and no other code asks which."""
+    """All that differs between the kinds of run. Other code reads these fields, and does not branch on the kind."""
 
     kind: RunKind
     command: str

@@ -10,7 +10,7 @@ from lowtide_core.compression.codecs import Compression
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import require
 from lowtide_core.file_ref import CodeOrName, TraceFile
-from lowtide_core.grid.clock import parse_duration, time_zone
+from lowtide_core.grid.clock import Duration, parse_duration, time_zone
 from lowtide_core.grid.signal import Basis
 from lowtide_core.learning.algorithms.fedavg import Aggregation
 from lowtide_core.learning.consensus import Consensus
@@ -67,7 +67,7 @@ class Clock:
     """The experiment's `[clock]` table."""
 
     start: date | datetime | Literal["wall"] = date(2024, 1, 2)  # in the fleet's time zone, unless it has its own
-    round: str = "1d"
+    round: Duration = "1d"
 
     def __post_init__(self) -> None:
         parse_duration(self.round)
@@ -78,9 +78,9 @@ class Clock:
 class Timing:
     """The experiment's `[timing]` table."""
 
-    deadline: str | None = None  # default: 10 minutes on a testbed, the round on the wall clock, else a week
+    deadline: Duration | None = None  # default: 10 minutes on a testbed, the round on the wall clock, else a week
     quorum: float = 0.5  # of the scheduled updates; with fewer, the round leaves the model as it was
-    join: str = "5m"  # how long the first round waits for the whole fleet
+    join: Duration = "5m"  # how long the first round waits for the whole fleet
     horizon: int = 32  # the longest lease, in rounds
 
     def __post_init__(self) -> None:

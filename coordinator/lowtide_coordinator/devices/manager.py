@@ -48,7 +48,7 @@ class DeviceManager:
         return waiter.pending
 
     def changed(self, device: DeviceRecord) -> None:
-        """Call it after any change to a record. It has that saved, and wakes whoever waits for it."""
+        """Marks a changed record for saving, and wakes the coroutines that wait on devices."""
         self._registry.unsaved[device.device_index] = device
         for waiter in self._waiters:
             if device.device_index in waiter.pending and waiter.test(device):

@@ -21,9 +21,9 @@ class _Planned:
 
 
 class Planner:
-    """Predicts the coming rounds' selections. Each round is still chosen anew, on the true counts.
+    """Predicts the coming rounds' selections, for the leases. Each round's real selection is made afresh.
 
-    A lease does bind, so a device that was promised sleep is passed over if the plan has changed.
+    A device under a lease cannot be reached, so it is skipped if the selection turns out to differ from the plan.
     """
 
     def __init__(self, resolved: ResolvedExperiment, devices: list[DeviceRecord], progress: Progress) -> None:

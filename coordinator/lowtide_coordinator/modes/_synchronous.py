@@ -17,7 +17,7 @@ from lowtide_core.protocol.messages import TaskResult
 from lowtide_core.protocol.records import finite
 from lowtide_core.runtime.coroutines import Coroutine
 
-_HOPELESS_ROUNDS = 3
+_MAX_FAILED_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class SynchronousMode(Mode):
 
         wanted, late = sorted(index for index, spec in specs.items() if spec.task.scheduled), len(specs) - len(arrived)
         results = {index: arrived[index] for index in wanted if index in arrived and not arrived[index].problem}
-        self._give_up_if_hopeless([arrived[index].problem if index in arrived else "" for index in wanted])
+        self._abort_on_repeated_failure([arrived[index].problem if index in arrived else "" for index in wanted])
         merged = results if len(results) >= experiment.timing.quorum_of(len(wanted)) else {}
         outcome = yield from self.conclude(round, specs, merged)
 
@@ -93,10 +93,10 @@ class SynchronousMode(Mode):
         )
         return math.fsum(chosen), len(chosen) * fmean(offered or [0.0])
 
-    def _give_up_if_hopeless(self, problems: list[str]) -> None:
+    def _abort_on_repeated_failure(self, problems: list[str]) -> None:
         """With simulated devices, rounds in which every training fails are a fault of the experiment."""
         if problems:
             self._failed_rounds = self._failed_rounds + 1 if all(problems) else 0
-        hopeless = self._failed_rounds >= min(_HOPELESS_ROUNDS, self.resolved.config.rounds)
-        if hopeless and not self.resolved.policy.real_devices:
+        repeated = self._failed_rounds >= min(_MAX_FAILED_ROUNDS, self.resolved.config.rounds)
+        if repeated and not self.resolved.policy.real_devices:
             raise Failed(f"Every training has failed for {self._failed_rounds} round(s): {problems[0]}")

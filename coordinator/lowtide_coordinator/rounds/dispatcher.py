@@ -17,8 +17,8 @@ from lowtide_core.runtime.fetching import RETRY, TransferFailed
 from lowtide_core.runtime.machine import Machine
 from lowtide_core.runtime.payload import Payload
 
-_INTAKE_BYTES = 64 << 20  # results in memory at once, so that it does not grow with the participants
-_FEWEST_INTAKES = 3
+_MAX_FETCH_BYTES = 64 << 20  # results in memory at once, so that it does not grow with the participants
+_MIN_FETCHES = 3
 _WAKING_S = 2.0
 
 
@@ -72,7 +72,7 @@ class DeviceDispatcher:
         self._machine, self._manager, self._devices, self._blobs = machine, manager, registry.devices, blobs
         self._specs: dict[int, TaskSpec] = {}  # of tasks whose results have not been taken
         self._arrived: deque[tuple[int, TaskResult]] = deque()
-        self._intakes: dict[int, tuple[TaskResult, CoroutineHandle]] = {}
+        self._fetches: dict[int, tuple[TaskResult, CoroutineHandle]] = {}
         self._in_flight = 0
         self._arrival, self._room = Condition(), Condition()
         manager.on_result = self._on_result
@@ -142,11 +142,11 @@ class DeviceDispatcher:
 
     def _on_result(self, device: DeviceRecord, result: TaskResult) -> None:
         index, spec = device.device_index, self._specs[device.device_index]
-        if index in self._intakes:
-            earlier, intake = self._intakes[index]
-            if earlier == result and not intake.done:
+        if index in self._fetches:
+            earlier, fetch = self._fetches[index]
+            if earlier == result and not fetch.done:
                 return
-            intake.cancel()
+            fetch.cancel()
         if result.problem or not spec.task.scheduled or (result.payload is None and not spec.max_bytes(result)):
             self._accept(device, replace(result, payload=None))  # the check-in that brought it is answered anyway
         elif result.payload is None or result.samples == 0:
@@ -156,11 +156,11 @@ class DeviceDispatcher:
         else:
             self._manager.quiet_until[index] = self._machine.port.now + RETRY.first_s / 2
             fetching = self._fetch(device, spec, result, replace(result.payload, shared=False))
-            self._intakes[index] = result, self._machine.scheduler.start(fetching)
+            self._fetches[index] = result, self._machine.scheduler.start(fetching)
 
     def _fetch(self, device: DeviceRecord, spec: TaskSpec, result: TaskResult, ref: PayloadRef) -> Coroutine[None]:
         def has_room() -> bool:
-            return self._in_flight < _FEWEST_INTAKES or (self._in_flight + 1) * ref.size <= _INTAKE_BYTES
+            return self._in_flight < _MIN_FETCHES or (self._in_flight + 1) * ref.size <= _MAX_FETCH_BYTES
 
         def store(payload: Blob) -> None:
             spec.check(result, payload)
@@ -180,7 +180,7 @@ class DeviceDispatcher:
         finally:
             self._in_flight -= 1
             self._room.notify_all()
-        if self._intakes.get(device.device_index, (None,))[0] is result:
+        if self._fetches.get(device.device_index, (None,))[0] is result:
             self._conclude(device, replace(result, payload=ref), fault)
 
     def _conclude(self, device: DeviceRecord, result: TaskResult, fault: str) -> None:
@@ -201,7 +201,7 @@ class DeviceDispatcher:
         self._manager.quiet_until.pop(index, None)
         if (base := self._specs[index].base) is not None:
             self._machine.offers.withdraw(device.name, base.payload)
-        if index in self._intakes:
-            self._intakes.pop(index)[1].cancel()
+        if index in self._fetches:
+            self._fetches.pop(index)[1].cancel()
         self._machine.calls.forget(device.name)
         self._manager.changed(device)

@@ -12,7 +12,7 @@ _REMEMBERED_ACCURACIES = 16
 
 
 class RoundLoop:
-    """The round loop of every mode: it has the mode take a step, commits that as a round, and ends the run."""
+    """Calls the mode's `step` once per round, commits the round, and ends the run."""
 
     def __init__(self, context: ServerContext, mode: Mode, manager: DeviceManager, pace: Pace) -> None:
         self._context, self._mode, self._manager, self._pace = context, mode, manager, pace

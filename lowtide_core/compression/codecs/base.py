@@ -10,7 +10,7 @@ Vector: TypeAlias = NDArray[np.float32]
 
 
 class Codec(ABC):
-    """Encodes a vector in fewer bytes. Their number follows from its length alone, so a dry run can count them."""
+    """Compresses a vector. The encoded size depends only on the vector's length, so a dry run can compute it."""
 
     sparse: ClassVar[bool] = False  # it drops values, which an update can bear and a model cannot
 

@@ -53,7 +53,7 @@ def decode(source: Path | bytes, name: object, shape: Shape | None) -> NDArray[n
             grey = image.mode in ("1", "L", "LA") if shape is None else shape[0] == 1
             image = image.convert("L" if grey else "RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise Refused(f"{name} cannot be read as an image ({error}). Mend it or move it away.") from error
+        raise Refused(f"{name} cannot be read as an image ({error}). Fix it or move it away.") from error
     if shape is not None and image.size != (shape[2], shape[1]):
         image = ImageOps.fit(image, (shape[2], shape[1]), Image.Resampling.BILINEAR)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)

@@ -20,7 +20,7 @@ def test_a_real_runs_ledger_agrees_with_the_closed_form_within_two_percent(tmp_p
     summary = run_tiny(tmp_path, settings, "replay" if link == "wifi" else "dry-run")
     options = answer(Question(None, TINY | settings)).advice.options
     (closed,) = (option for option in options if (option.mode, option.link) == (mode, link))
-    print(mode, link, f"{summary.grams['total'] / closed.grams - 1:+.2%}")  # the figures in docs/advise.md
+    print(mode, link, f"{summary.grams['total'] / closed.grams - 1:+.2%}")  # the figures in docs/results.md
     assert summary.grams["total"] == pytest.approx(closed.grams, rel=0.02)
     assert summary.grams["communication"] == pytest.approx(closed.communication_grams, rel=0.02)
     computing = sum(summary.grams[activity] for activity in ("training", "sleep", "server"))

@@ -35,7 +35,12 @@ def test_a_replay_and_a_testbed_of_one_size_have_the_same_defaults(devices, sett
     assert resolve(read_settings(None, settings), devices) == replayed
 
 
-def test_a_default_that_had_to_give_way_is_noted():
+def test_a_relaxed_cap_follows_the_rounds_that_a_recipe_leaves():
+    experiment = resolve({"rounds": 100, "recipe": "frugal"}, 3)
+    assert experiment.selection.max_selections == experiment.rounds == 90
+
+
+def test_a_relaxed_default_is_noted():
     (note,) = resolve({"rounds": 100}, 3).notes
     assert "selection.max_selections = 100" in note and not resolve({}, 12).notes
 

@@ -47,6 +47,9 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
         ("data.partition=label", "'iid', 'labels'"),
         ("fleet.timezone=Sydney", "IANA"),
         ("clock.round=soon", "not a duration"),
+        ("timing.deadline=90", 'a duration such as "90s"'),
+        ("clock.round=90", 'a duration such as "90s"'),
+        ("compression.upload=zip", "In [compression], there is no codec"),
         ("clock.start=yesterday", "clock.start"),
         ("selection.per_round=13", "12 devices"),
         ("rounds", "KEY=VALUE"),
@@ -66,6 +69,7 @@ def test_a_bad_setting_is_refused_with_its_cause(setting, message):
         (b"a=" + b"[" * 9999, "not valid TOML"),
         (b"a" + b".a" * 3000 + b"=1", "nested"),
         ("seed =\u00a01".encode(), "xa0"),
+        (b'[data]\r\npath = "C:\\Users\\lab"\r\n', "single quotes"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
