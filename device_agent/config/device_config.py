@@ -45,7 +45,7 @@ class DeviceConfig:
         power = self.estimator.power(table)
         if self.suspends and config.clock.wall and config.sleeps:
             power = replace(power, suspends=True, rest_watts=table["suspended_watts"].central)
-        return replace(power, suspends=False, wake_lock=True) if self.wake_lock and power.awake_watts else power
+        return power.under_wake_lock(self.wake_lock)
 
     def check_consent(self, config: RunConfig, mode_needs: tuple[str, ...]) -> None:
         """The mode's needs are the device's own knowledge, so a coordinator cannot leave them out."""

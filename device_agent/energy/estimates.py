@@ -77,6 +77,6 @@ class EstimateSender:
             return None
         ledger = self._ledger
         cost = ledger.as_recorded(estimator.expected(self.work_size, self._state.measured))
-        grid = device.signal.info.label, device.timezone, device.hours()
-        training = cost.joules or 0.0, cost.seconds
-        return Details(estimator.name, *training, ledger.link, *grid, estimator.battery_joules, ledger.power)
+        grid, zone, hours = device.signal.info.label, device.timezone, device.hours()
+        joules, battery = cost.joules or 0.0, estimator.battery_joules
+        return Details(estimator.name, joules, cost.seconds, ledger.link, grid, zone, hours, battery, ledger.power)

@@ -46,6 +46,8 @@ class DeviceLedger:
             self.record(self.accountant.connection(round, self.link, self.instant()))
 
     def record_work(self, round: int, activity: Activity, attempt: int, cost: Cost, detail: str = "") -> None:
+        if activity == "training" and not self._run.config.sleeps:  # it stays connected, yet its radio has to wake
+            self.record_connection()
         cost = self.as_recorded(cost)
         self.record(self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail))
 

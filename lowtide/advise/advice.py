@@ -4,10 +4,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from lowtide.advise.closed_form import MODES, Scenario, footprint
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide.advise.closed_form import MODES, Scenario, footprint, ledger_of
 from lowtide.advise.regions import Region, regions
+from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
+from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
 from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require, suggestion
+from lowtide_profiles.links import preset_links
+
+_CLEAR_WIN = 0.9  # of the draws
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,8 @@ class Option:
     rounds: float
     joules: float
     grams: float
+    grams_range: list[float]  # from 5 to 95%
+    wins: float  # the share of the draws in which it emits least on its link
     computing_joules: float
     communication_joules: float
     computing_grams: float
@@ -30,8 +40,10 @@ class Advice:
     """The modes ranked on each link, and where the ranking changes."""
 
     scenario: Scenario
+    accounting: Accounting
     link: str
-    best: str  # the mode that emits least on that link
+    best: str  # the mode that emits least on that link, at the central figures
+    winner: str | None  # the same, if it also does in nine draws of ten
     sentence: str
     best_by_link: dict[str, str]
     options: list[Option]
@@ -40,21 +52,35 @@ class Advice:
     break_even_rounds: dict[str, float | None]
 
 
-def advise(scenario: Scenario, link: Link, rounds_by_mode: Mapping[str, float] | None = None) -> Advice:
+def advise(
+    scenario: Scenario,
+    link: Link,
+    rounds_by_mode: Mapping[str, float] | None = None,
+    table: Coefficients | None = None,
+) -> Advice:
     """A mode that `rounds_by_mode` leaves out needs the scenario's rounds."""
     own_rounds = rounds_by_mode or {}
     for mode in own_rounds:
         require(mode in MODES, f"There is no closed form for a mode '{mode}'. {suggestion(mode, MODES)}")
     scenarios = {mode: _with_rounds(scenario, own_rounds.get(mode, scenario.rounds)) for mode in MODES}
-    links = {link.name: link} | LINKS
-    options = {name: [_option(scenarios[mode], mode, each) for mode in MODES] for name, each in links.items()}
+    accounting: Accounting = "physical" if link.receiver_pays else "savazzi"
+    table = (table or load_coefficients()) if accounting == "physical" else {}  # the paper's figures have no ranges
+    links = {link.name: link} | preset_links(accounting, table)
+    draws = {
+        name: {mode: total_draws(ledger_of(scenarios[mode], mode, each), table) for mode in MODES}
+        for name, each in links.items()
+    }
+    options = {name: _options(scenarios, each, draws[name]) for name, each in links.items()}
     ranked = {name: sorted(found, key=_rank) for name, found in options.items()}
+    best = ranked[link.name][0]
     break_even = {mode: _break_even_rounds(scenario, mode, link) for mode in MODES if mode != "centralized"}
     return Advice(
         scenario,
+        accounting,
         link.name,
-        ranked[link.name][0].mode,
-        _sentence(ranked[link.name], scenarios),
+        best.mode,
+        best.mode if best.wins >= _CLEAR_WIN else None,
+        _sentence(ranked[link.name], draws[link.name]),
         {name: found[0].mode for name, found in ranked.items()},
         [option for found in options.values() for option in found],
         {name: _regions(scenarios, each) for name, each in links.items()},
@@ -67,9 +93,17 @@ def _with_rounds(scenario: Scenario, rounds: float) -> Scenario:
     return replace(scenario, rounds=rounds, uploads=rounds if scenario.collection_joules else scenario.uploads)
 
 
-def _option(scenario: Scenario, mode: str, link: Link) -> Option:
-    found = footprint(scenario, mode, link)
-    return Option(link.name, mode, scenario.rounds, found.joules, found.grams, **vars(found))
+def _options(scenarios: Mapping[str, Scenario], link: Link, draws: Mapping[str, NDArray[np.float64]]) -> list[Option]:
+    options = []
+    for mode, scenario in scenarios.items():
+        found, spread = footprint(scenario, mode, link), (range_of(draws[mode]), _wins(mode, draws))
+        options.append(Option(link.name, mode, scenario.rounds, found.joules, found.grams, *spread, **vars(found)))
+    return options
+
+
+def _wins(mode: str, draws: Mapping[str, NDArray[np.float64]]) -> float:
+    """A tie counts for both."""
+    return float(np.mean(draws[mode] <= np.min(list(draws.values()), axis=0) * (1 + 1e-9)))
 
 
 def _rank(option: Option) -> tuple[float, float]:
@@ -94,15 +128,24 @@ def _break_even_rounds(scenario: Scenario, mode: str, link: Link) -> float | Non
     return 1 - extra_grams(1) / per_round
 
 
-def _sentence(ranked: list[Option], scenarios: Mapping[str, Scenario]) -> str:
+def _sentence(ranked: list[Option], draws: Mapping[str, NDArray[np.float64]]) -> str:
     best, second = ranked[:2]
     choice = f"On {best.link}, choose {best.mode}: it emits {best.grams:.3g} g"
     if best.grams == 0:
         return f"On {best.link}, choose {best.mode}: the grid emits nothing, and it uses the least energy."
+    if best.wins < _CLEAR_WIN:
+        rival = max(ranked[1:], key=lambda option: option.wins)
+        return (
+            f"On {best.link}, no mode clearly emits least. {best.mode} ({best.grams:.3g} g) is lowest in "
+            f"{math.floor(100 * best.wins)}% of the draws, and {rival.mode} ({rival.grams:.3g} g) in {rival.wins:.0%}. "
+            "Choose on other grounds, or measure both."
+        )
     if math.isclose(best.grams, second.grams, rel_tol=0.005):
         return f"{choice}, about the same as {second.mode}."
     choice += f", {math.floor(100 * (1 - best.grams / second.grams) + 1e-9) or 'under 1'}% less than {second.mode}"
     if best.mode == "centralized":
-        return f"{choice}. If the data must stay on the devices, choose {second.mode} ({second.grams:.3g} g)."
-    rounds = scenarios[best.mode].rounds * second.grams / best.grams  # a federated ledger is so much a round
+        clear = _wins(second.mode, {option.mode: draws[option.mode] for option in ranked[1:]}) >= _CLEAR_WIN
+        federated = " or ".join(f"{option.mode} ({option.grams:.3g} g)" for option in ranked[1 : 2 if clear else 3])
+        return f"{choice}. If the data must stay on the devices, choose {federated}."
+    rounds = best.rounds * second.grams / best.grams  # a federated ledger is so much a round
     return f"{choice}. That holds as long as it reaches your target within {math.floor(rounds)} rounds."

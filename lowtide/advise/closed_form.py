@@ -1,9 +1,15 @@
-"""The energy and carbon of each mode, in closed form: Table I of Savazzi et al. (arXiv 2206.10380)."""
+"""The energy and carbon of each mode, in closed form.
+
+It is Table I of Savazzi et al. (arXiv 2206.10380), with the connections, the network and the supplies' loss added.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lowtide_coordinator.storage.record import OriginTotals
 from lowtide_core.accounting import units
+from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.ledger import Activity
 from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require
 
@@ -30,10 +36,20 @@ class Scenario:
     neighbours: float = 1  # M
     uploads: float = 1  # alpha: how often a central server needs each device's data
     collection_joules: float = 0.0  # to gather a round's observations, in reinforcement learning
+    # The physical accounting adds these.
+    server_round_joules: float | None = None  # to average, evaluate and save, without the PUE; in place of beta
+    efficiency: float = 1.0  # of a device's supply
+    hardware: Hardware = "phone"
+
+    @property
+    def averaging_joules(self) -> float:
+        return self.beta * self.server_joules if self.server_round_joules is None else self.server_round_joules
 
     def __post_init__(self) -> None:
         positive = ("devices", "active", "rounds", "model_bytes", "update_bytes", "data_bytes", "uploads")
         for name, value in vars(self).items():
+            if not isinstance(value, int | float):
+                continue
             spoken = name.replace("_", " ")
             require(abs(value) < _LARGEST, f"The figure for {spoken}, {value}, is out of range.")
             if name in (*positive, "device_joules", "server_joules"):
@@ -47,7 +63,7 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A whole run's energy and carbon."""
+    """A whole run's energy and carbon. Each includes what the devices' supplies lose on it."""
 
     computing_joules: float  # sleep included
     communication_joules: float
@@ -64,38 +80,39 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class _Joules:
-    """By whose grid they are drawn from. The sender pays for a transfer."""
+class _Work:
+    """What a mode does in a whole run."""
 
-    devices_compute: float = 0.0
-    devices_send: float = 0.0
-    server_computes: float = 0.0
-    server_sends: float = 0.0
+    device_joules: float
+    connections: float
+    upload_bytes: float = 0.0
+    download_bytes: float = 0.0
+    peer_bytes: float = 0.0
+    server_trainings: float = 0.0
+    server_rounds: float = 0.0
 
 
-def _centralized(s: Scenario, link: Link) -> _Joules:
+def _centralized(s: Scenario) -> _Work:
     uploads = s.uploads * s.devices
-    return _Joules(
-        devices_compute=uploads * s.collection_joules,
-        devices_send=uploads * link.upload_joules(s.data_bytes),
-        server_computes=s.rounds * s.pue * s.server_joules,
+    return _Work(
+        uploads * s.collection_joules,
+        connections=uploads,
+        upload_bytes=uploads * s.data_bytes,
         # To gather observations, a device must act on the latest model.
-        server_sends=uploads * link.download_joules(s.model_bytes, s.pue) if s.collection_joules else 0.0,
+        download_bytes=uploads * s.model_bytes if s.collection_joules else 0.0,
+        server_trainings=s.rounds,
+        server_rounds=0 if s.server_round_joules is None else s.rounds,
     )
 
 
-def _averaging(s: Scenario, link: Link, awake: float) -> _Joules:
-    return _Joules(
-        devices_compute=_training_and_sleep(s, awake),
-        devices_send=s.rounds * s.active * link.upload_joules(s.update_bytes),
-        server_computes=s.rounds * s.pue * s.beta * s.server_joules,
-        server_sends=s.rounds * awake * link.download_joules(s.model_bytes, s.pue),
-    )
+def _averaging(s: Scenario, awake: float) -> _Work:
+    uploaded, downloaded = s.rounds * s.active * s.update_bytes, s.rounds * awake * s.model_bytes
+    return _Work(_training_and_sleep(s, awake), s.rounds * awake, uploaded, downloaded, server_rounds=s.rounds)
 
 
-def _consensus(s: Scenario, link: Link) -> _Joules:
-    transfers = s.rounds * s.active * s.neighbours
-    return _Joules(_training_and_sleep(s, s.active), transfers * link.peer_joules(s.model_bytes, s.pue))
+def _consensus(s: Scenario) -> _Work:
+    trainings = s.rounds * s.active  # a device wakes for its own, and again to serve its model in the next round
+    return _Work(_training_and_sleep(s, s.active), 2 * trainings, peer_bytes=trainings * s.neighbours * s.model_bytes)
 
 
 def _training_and_sleep(s: Scenario, awake: float) -> float:
@@ -103,24 +120,46 @@ def _training_and_sleep(s: Scenario, awake: float) -> float:
 
 
 # Where two modes tie, the earlier is advised.
-_LEDGERS: dict[str, Callable[[Scenario, Link], _Joules]] = {
-    "fa-d": lambda s, link: _averaging(s, link, awake=s.active),
-    "fa": lambda s, link: _averaging(s, link, awake=s.devices),
+_WORK: dict[str, Callable[[Scenario], _Work]] = {
+    "fa-d": lambda s: _averaging(s, awake=s.active),
+    "fa": lambda s: _averaging(s, awake=s.devices),
     "cfa": _consensus,
     "centralized": _centralized,
 }
-MODES = tuple(_LEDGERS)
+MODES = tuple(_WORK)
+
+
+def ledger_of(s: Scenario, mode: str, link: Link) -> list[OriginTotals]:
+    """The totals that a run of this mode would have in its ledger."""
+
+    def row(activity: Activity, meter: str, joules: float, *, on_server: bool = False) -> OriginTotals:
+        grams = units.grams(joules, s.server_grams_per_kwh if on_server else s.device_grams_per_kwh)
+        return OriginTotals(activity, "modelled", meter, "", "", "extra", 1, grams, joules, 0.0)
+
+    work = _WORK[mode](s)
+    received = work.download_bytes + link.receiver_pays * work.peer_bytes
+    on_devices = [
+        row("training", "", work.device_joules),
+        row("upload", link.name, link.upload_joules(work.upload_bytes)),
+        row("peer", link.name, link.joules("peer", work.peer_bytes, s.pue)),
+        row("download", link.name, link.download_joules(received, s.pue), on_server=not link.receiver_pays),
+        row("wake", link.name, work.connections * link.connection_joules),
+    ]
+    return [
+        *on_devices,
+        row("supply", s.hardware, (1 / s.efficiency - 1) * sum(each.joules for each in on_devices)),
+        row("network", link.name, link.network_joules(work.upload_bytes + work.peer_bytes + received)),
+        row("server", "server_gmac", work.server_trainings * s.pue * s.server_joules, on_server=True),
+        row("server", "server_round", work.server_rounds * s.pue * s.averaging_joules, on_server=True),
+    ]
 
 
 def footprint(scenario: Scenario, mode: str, link: Link) -> Footprint:
-    def grams(on_devices: float, on_server: float) -> float:
-        devices = units.grams(on_devices, scenario.device_grams_per_kwh)
-        return devices + units.grams(on_server, scenario.server_grams_per_kwh)
-
-    joules = _LEDGERS[mode](scenario, link)
-    return Footprint(
-        joules.devices_compute + joules.server_computes,
-        joules.devices_send + joules.server_sends,
-        grams(joules.devices_compute, joules.server_computes),
-        grams(joules.devices_send, joules.server_sends),
-    )
+    joules, grams = [0.0, 0.0], [0.0, 0.0]
+    for row in ledger_of(scenario, mode, link):
+        if row.activity != "supply":
+            kind = row.activity not in ("training", "server")
+            supplied = 1 if row.activity in ("server", "network") else 1 / scenario.efficiency
+            joules[kind] += supplied * row.joules
+            grams[kind] += supplied * (row.grams or 0.0)
+    return Footprint(joules[0], joules[1], grams[0], grams[1])

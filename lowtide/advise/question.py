@@ -12,12 +12,16 @@ from lowtide.advise.cuts import CutAdvice, advise_cuts
 from lowtide.advise.repricing import Repriced, reprice
 from lowtide.advise.scenarios import overall_rate, resolve_for_advice, scenario_of
 from lowtide.config.experiment_file import load_experiment
+from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_core.accounting.coefficients import Coefficients, load_coefficients
 from lowtide_core.accounting.cost import SLEEP_WATTS
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.clock import parse_duration
 from lowtide_profiles.grids import open_signals
+from lowtide_profiles.library import load_profile
 from lowtide_profiles.links import load_link
+from lowtide_profiles.power import power_of
 
 # With these and no experiment, nothing has to be worked out from a model or a data set.
 _ESSENTIALS = {"model_bytes": "--model-size", "data_bytes": "--data-size", "device_joules": "--device-joules"}
@@ -49,8 +53,11 @@ def answer(question: Question) -> Answer:
     if "model_bytes" in figures:
         figures["update_bytes"] = figures["model_bytes"]
     if subject is None and figures.keys() & _ESSENTIALS.keys():
-        scenario, link = _from_numbers(settings, figures)
-        return Answer(advise(scenario, load_link(link), question.rounds_by_mode))
+        experiment = load_experiment(None, settings)
+        table = load_coefficients(experiment.coefficients)
+        link = load_link(experiment.fleet.link, experiment.accounting, table)
+        scenario = _from_numbers(experiment, figures, table if link.receiver_pays else None)
+        return Answer(advise(scenario, link, question.rounds_by_mode, table))
     if subject is None or not Path(subject).is_dir():
         resolved = resolve_for_advice(load_experiment(subject, settings))
         cuts = advise_cuts(resolved) if resolved.experiment.mode == "split" else None
@@ -68,9 +75,11 @@ def answer(question: Question) -> Answer:
 def _advice(
     resolved: ResolvedExperiment, scenario: Scenario, figures: dict[str, Any], rounds_by_mode: Mapping[str, float]
 ) -> Advice:
-    if "device_joules" in figures:  # the server's energy follows a device's, by phi
+    if (
+        "device_joules" in figures and resolved.config.accounting == "savazzi"
+    ):  # the server's energy follows a device's, by phi
         figures = {"server_joules": figures["device_joules"] / resolved.experiment.server.phi} | figures
-    return advise(replace(scenario, **figures), resolved.link, rounds_by_mode)
+    return advise(replace(scenario, **figures), resolved.link, rounds_by_mode, resolved.coefficients)
 
 
 def parse_size(text: str) -> float:
@@ -92,10 +101,9 @@ def parse_rounds(assignments: list[str]) -> dict[str, float]:
     return rounds
 
 
-def _from_numbers(settings: Mapping[str, Any], figures: dict[str, Any]) -> tuple[Scenario, str]:
+def _from_numbers(experiment: Experiment, figures: dict[str, Any], physical: Coefficients | None) -> Scenario:
     missing = [option for name, option in _ESSENTIALS.items() if name not in figures]
     require(not missing, f"Advice from plain numbers also needs {' and '.join(missing)}. Or name an experiment.")
-    experiment = load_experiment(None, settings)
     fleet, server = experiment.fleet, experiment.server
 
     signals = open_signals([*fleet.grids, experiment.server_grid], fleet.basis)
@@ -112,4 +120,7 @@ def _from_numbers(settings: Mapping[str, Any], figures: dict[str, Any]) -> tuple
         "pue": server.pue,
         "beta": server.beta,
     }
-    return Scenario(**defaults | figures), fleet.link
+    if physical is not None:
+        power = power_of(load_profile(fleet.profiles[0]), physical)
+        defaults |= {"sleep_joules": 0.0, "efficiency": power.efficiency, "hardware": power.hardware}
+    return Scenario(**defaults | figures)

@@ -1,9 +1,10 @@
 """Where federated learning beats centralized learning on one cost: Table II of Savazzi et al. (arXiv 2206.10380).
 
-These are screening tests, and all but R_CI take the grids to be alike. The whole ledger decides.
+These are screening tests, and all but R_CI take the grids to be alike. They leave out the cost of connecting.
+The whole ledger decides.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lowtide.advise.closed_form import Scenario
@@ -28,7 +29,11 @@ class Region:
 
 
 def regions(scenario: Scenario, link: Link) -> list[Region]:
-    s = scenario
+    s = replace(scenario, beta=scenario.averaging_joules / scenario.server_joules)
+    if link.receiver_pays:  # the paper's kind of link, at the same cost for each byte
+        up, down = (link.whole_joules(way, 125, s.pue, s.efficiency) for way in ("upload", "download"))
+        link = Link(link.name, 1 / up, s.pue / down)
+        s = replace(s, device_joules=s.device_joules / s.efficiency)
     return [
         *(downlink_region(s, link, mode) for mode in ("fa", "fa-d")),
         sidelink_region(s, link),

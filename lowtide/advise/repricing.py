@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from lowtide.advise.prices import Prices, as_physical, with_connections
 from lowtide.advise.scenarios import resolve_for_advice
 from lowtide.config.experiment_file import read_settings
 from lowtide.simulation.fleet import build_fleet
@@ -18,17 +19,21 @@ from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.record import Record
 from lowtide_core.accounting import units
-from lowtide_core.accounting.ledger import COMMUNICATION, Entry
+from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
+from lowtide_core.accounting.ledger import COMMUNICATION, CONNECTION, Entry
 from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.runtime.policy import POLICIES
-from lowtide_core.settings import merged, parse_table
-from lowtide_profiles.links import load_link
+from lowtide_core.settings import TomlTable, merged, parse_table
+from lowtide_profiles.library import load_profile
+from lowtide_profiles.links import load_link, preset_links
+from lowtide_profiles.power import power_of
 
 _GRID_KEYS = ("fleet.grids", "fleet.basis", "fleet.timezone", "server.grid", "clock.start")
-_PRICE_KEYS = ("fleet.link", "server.pue", *_GRID_KEYS)
-_ON_THE_SERVER = ("download", "server")
+_PRICE_KEYS = ("accounting", "fleet.link", "server.pue", *_GRID_KEYS)
+_DERIVED = ("network", "supply")
 
 Rate = Callable[[Entry], float | None]  # the g/kWh for a row
 
@@ -40,12 +45,14 @@ class Repriced:
     mode: str
     rounds: int
     finished: bool
+    accounting: Accounting  # as it was recorded
     changes: dict[str, Any]
     billed_grams: dict[str, float]
     grams: dict[str, float]
     grams_by_link: dict[str, float]  # the total, with the other changes made
     kept_rows: int  # whose device kept its joules private, so that they stand as recorded
     unknown_rows: int  # which are in no total
+    assumed_connections: bool
 
 
 @dataclass(frozen=True)
@@ -61,37 +68,63 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
         require(key in _PRICE_KEYS, f"Changing {key} needs a new run. A run is re-priced by {', '.join(_PRICE_KEYS)}.")
     with Record.open(folder) as record:
         description, rounds, devices = record.description(), record.rounds(), record.devices()
-        ledger, finished = list(record.ledger()), bool(record.value("exported"))
+        ledger = [entry for entry in record.ledger() if entry.boundary == "extra"]
+        finished = bool(record.value("exported"))
     require(rounds and devices, f"The run in {folder} has no committed round yet.")
-    table = dict(description.experiment)
+    table: TomlTable = description.experiment | {"accounting": description.accounting}
     if table["clock"]["start"] == "wall":
         table["clock"] = table["clock"] | {"start": datetime.fromtimestamp(description.clock_start, UTC).isoformat()}
     before, after = (parse_table(each, Experiment) for each in (table, merged(table, read_settings(None, settings))))
 
+    accounting = after.accounting or description.accounting
+    require(accounting in ("physical", description.accounting), "A run cannot be re-priced by an older accounting.")
+
     new_grids = any(key in settings for key in _GRID_KEYS)
     testbed = POLICIES[description.kind].real_devices
-    rate = _new_rates(resolve_for_advice(after), devices, testbed=testbed) if new_grids else _recorded_rate
-    rates = [rate(entry) for entry in ledger]
+    on_server = ("server",) if description.accounting == "physical" else ("server", "download")
+    rate = _new_rates(resolve_for_advice(after), devices, on_server, testbed=testbed) if new_grids else _recorded_rate
+    rated = [(entry, rate(entry)) for entry in ledger if entry.activity not in _DERIVED]
+    coefficients = load_coefficients(after.coefficients)
+    if accounting != description.accounting:
+        server_round = before.server.pue * coefficients["server_round"].central
+        rated = list(as_physical(rated, server_round, averages=before.mode in ("fa", "fa-d")))
+    uncounted = accounting == "physical" and not any(entry.detail == CONNECTION for entry in ledger)
+    if uncounted:
+        rated = list(with_connections(rated, _mean_rate(ledger)))
+    powers = _powers(after, devices, coefficients) if accounting == "physical" else None
+    link, names = load_link(after.fleet.link, accounting, coefficients), ["", *(device.name for device in devices)]
 
-    def priced(link: Link | None) -> list[Entry]:
-        pues = before.server.pue, after.server.pue
-        return [_price(entry, rate, link, *pues) for entry, rate in zip(ledger, rates, strict=True)]
+    def priced(link: Link, own_links: Mapping[str, Link]) -> list[Entry]:
+        links = {name: own_links.get(name, link) for name in names}
+        return Prices(links, powers, after.server.pue, after.server.pue / before.server.pue).apply(rated)
 
-    own_links = "fleet.link" not in settings and before.server.pue == after.server.pue
-    rows = priced(None if own_links else load_link(after.fleet.link))
+    same_links = "fleet.link" not in settings and accounting == description.accounting
+    rows = priced(link, {d.name: d.details.link for d in devices if d.details is not None and same_links})
     repriced = Repriced(
         before.mode,
         len(rounds),
         finished,
+        description.accounting,
         dict(settings),
         _totals(ledger),
-        _totals(rows),
-        {name: _totals(priced(link))["total"] for name, link in LINKS.items()},
-        kept_rows=sum(entry.joules is None and entry.grams is not None for entry in rows) if new_grids else 0,
+        _totals(rows if settings else ledger),
+        {name: _totals(priced(each, {}))["total"] for name, each in preset_links(accounting, coefficients).items()},
+        kept_rows=sum(entry.joules is None and entry.grams is not None for entry, _ in rated) if new_grids else 0,
         unknown_rows=sum(entry.grams is None for entry in rows),
+        assumed_connections=uncounted,
     )
-    active = fmean(len(round.devices) for round in rounds)
-    return repriced, RunScenario(_on_a_flat_grid(after), _figures(before.mode, rows, len(rounds), active))
+    figures = _figures(before.mode, rows, on_server, len(rounds), fmean(len(round.devices) for round in rounds))
+    return repriced, RunScenario(_on_a_flat_grid(after), figures)
+
+
+def _powers(experiment: Experiment, devices: list[DeviceRecord], table: Coefficients) -> dict[str, DevicePower]:
+    """A device that did not tell its own is taken to be as the fleet's profiles say. Only phones have a wake lock."""
+    assumed = functools.cache(lambda name: power_of(load_profile(name), table))
+    profiles, powers = experiment.fleet.profiles, {"": DevicePower.typical("phone", table)}
+    for device in devices:
+        told = device.details.power if device.details else None
+        powers[device.name] = told or assumed(profiles[device.device_index % len(profiles)])
+    return powers
 
 
 def _on_a_flat_grid(experiment: Experiment) -> Experiment:
@@ -104,7 +137,9 @@ def _recorded_rate(entry: Entry) -> float | None:
     return entry.grams / units.grams(entry.joules, 1) if entry.joules and entry.grams is not None else None
 
 
-def _new_rates(resolved: ResolvedExperiment, devices: list[DeviceRecord], *, testbed: bool) -> Rate:
+def _new_rates(
+    resolved: ResolvedExperiment, devices: list[DeviceRecord], on_server: tuple[str, ...], *, testbed: bool
+) -> Rate:
     server = resolved.accountant.intensity
     config, grids = resolved.config, resolved.experiment.fleet.grids
     simulated = zip(devices, build_fleet(resolved), strict=False)
@@ -117,23 +152,12 @@ def _new_rates(resolved: ResolvedExperiment, devices: list[DeviceRecord], *, tes
     shares = testbed or resolved.experiment.fleet.share_details
 
     def rate(entry: Entry) -> float:
-        intensity = intensities.get(entry.device, server) if shares and entry.activity not in _ON_THE_SERVER else server
+        intensity = intensities.get(entry.device, server) if shares and entry.activity not in on_server else server
         if entry.activity == "sleep":
             return intensity.throughout(entry.round + 1 - entry.rounds, entry.rounds)
         return intensity.actual(entry.round)
 
     return rate
-
-
-def _price(entry: Entry, rate: float | None, link: Link | None, old_pue: float, pue: float) -> Entry:
-    joules = entry.joules
-    if joules is None or rate is None:
-        return entry
-    if entry.activity == "server":
-        joules *= pue / old_pue
-    elif link is not None and entry.activity in COMMUNICATION:
-        joules = link.joules(entry.activity, entry.bytes, pue)
-    return Entry(entry.round, entry.activity, joules=joules, grams=units.grams(joules, rate), source=entry.source)
 
 
 def _totals(entries: Iterable[Entry]) -> dict[str, float]:
@@ -145,10 +169,10 @@ def _totals(entries: Iterable[Entry]) -> dict[str, float]:
     return {key: math.fsum(values) for key, values in grams.items()}
 
 
-def _figures(mode: str, rows: list[Entry], rounds: int, active: float) -> dict[str, Any]:
+def _figures(mode: str, rows: list[Entry], servers: tuple[str, ...], rounds: int, active: float) -> dict[str, Any]:
     known = [entry for entry in rows if entry.joules and entry.grams is not None]
-    on_server = _mean_rate([entry for entry in known if entry.activity in _ON_THE_SERVER])
-    on_devices = _mean_rate([entry for entry in known if entry.activity not in _ON_THE_SERVER])
+    on_devices = _mean_rate([entry for entry in known if entry.activity not in servers])
+    on_server = _mean_rate([entry for entry in known if entry.activity in servers] or known)
     # Under split, a device trains only a part of the model, which says nothing of the other modes.
     trainings = [entry.joules or 0.0 for entry in known if entry.activity == "training" and mode != "split"]
     figures = {"rounds": rounds, "device_grams_per_kwh": on_devices, "server_grams_per_kwh": on_server}
@@ -160,5 +184,6 @@ def _figures(mode: str, rows: list[Entry], rounds: int, active: float) -> dict[s
 
 
 def _mean_rate(entries: list[Entry]) -> float:
+    entries = [entry for entry in entries if entry.joules]
     joules = math.fsum(entry.joules or 0.0 for entry in entries)
     return max(0.0, math.fsum(entry.grams or 0.0 for entry in entries) / units.grams(joules, 1)) if joules else 0.0

@@ -12,13 +12,15 @@ from lowtide.simulation.fleet import build_fleet
 from lowtide_coordinator.config.experiment import Experiment, Stop
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.config.selection import Selection
-from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.grid.series import Trace
 from lowtide_core.grid.signal import Signal, Yesterday
 from lowtide_core.learning.workloads.base import CollectsData, PoolsData
 from lowtide_core.runtime.policy import DRY_RUN
 from lowtide_profiles.grids import open_service, open_signals
+from lowtide_profiles.power import above_idle
+from lowtide_profiles.profile import Profile
 
 _SAMPLED_ROUNDS = 400  # of a longer run, spread evenly
 
@@ -39,13 +41,16 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
     def mean_of(figures: list[float]) -> float:
         return sum(figures[kind] * count for kind, count in profiles.items()) / devices
 
+    def recorded(cost: Cost, profile: Profile) -> Cost:
+        return above_idle(cost, profile) if resolved.config.accounting == "physical" else cost
+
     def joules(work_size: WorkSize) -> float:
-        return mean_of([p.cost(work_size).joules or 0.0 for p in resolved.profiles])
+        return mean_of([recorded(p.cost(work_size), p).joules or 0.0 for p in resolved.profiles])
 
     intensities = Counter(device.intensity(resolved.config) for device in build_fleet(resolved))
     pool, collector = workload.provide(PoolsData), workload.optional(CollectsData)
     rates = [_mean_rate(intensity.actual, experiment.rounds) for intensity in intensities]
-    return Scenario(
+    scenario = Scenario(
         devices=devices,
         active=experiment.selection.per_round,
         rounds=experiment.rounds,
@@ -62,6 +67,15 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
         neighbours=_neighbours(experiment),
         uploads=sum(map(pool.uploads_data_in, range(experiment.rounds))),
         collection_joules=joules(collector.collection_size(samples)) if collector else 0.0,
+    )
+    if not (powers := [power for profile in resolved.profiles if (power := resolved.assumed_power(profile))]):
+        return scenario
+    return replace(
+        scenario,
+        sleep_joules=0.0,  # a device at rest draws that anyway
+        server_round_joules=(resolved.server_round(samples).joules or 0.0) / experiment.server.pue,
+        efficiency=1 / mean_of([1 / power.efficiency for power in powers]),
+        hardware=powers[0].hardware,
     )
 
 

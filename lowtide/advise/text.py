@@ -1,5 +1,6 @@
 """Advice as lines of text."""
 
+import math
 from collections.abc import Iterator
 
 from lowtide.advise.advice import Advice
@@ -11,12 +12,14 @@ from lowtide.advise.repricing import Repriced
 def advice_lines(advice: Advice) -> Iterator[str]:
     yield f"{advice.sentence}\n"
     yield from _scenario_lines(advice.scenario)
-    yield f"\n  {'link':12}{'mode':13}{'rounds':>7}{'computing J':>14}{'traffic J':>14}{'g CO2e':>12}"
+    yield f"\n  {'link':15}{'mode':13}{'rounds':>7}{'computing J':>14}{'traffic J':>14}  {'g CO2e':>10}"
     for option in advice.options:
         link = option.link if option.mode == MODES[0] else ""
         mark = "  least" if advice.best_by_link[option.link] == option.mode else ""
         figures = f"{option.rounds:7g}{option.computing_joules:14,.1f}{option.communication_joules:14,.1f}"
-        yield f"  {link:11} {option.mode:13}{figures}{option.grams:12.4g}{mark}"
+        low, high = option.grams_range
+        spread = "" if math.isclose(low, high) else f"  ({low:.2g} to {high:.2g})"
+        yield f"  {link:14} {option.mode:13}{figures}{option.grams:12.3g}{spread}{mark}"
     yield f"\nWhere one mode beats another on a single cost, on {advice.link}:"
     yield f"  {'region':7}{'':22}{'holds':7}{'if':28}{'it is':>9}{'rounds <':>11}{'active <':>10}"
     yield from map(_region_line, advice.regions[advice.link])
@@ -24,22 +27,28 @@ def advice_lines(advice: Advice) -> Iterator[str]:
         yield f"\nAll costs counted, centralized training wins beyond this many rounds: {', '.join(evens)}."
     if len({option.rounds for option in advice.options}) == 1:
         yield "Each mode is taken to need the same rounds. If you know better, say so, as in --needs cfa=70."
-    yield "These figures are modelled, and the links are scenarios, not measurements."
+    if advice.accounting == "physical":
+        yield "These are extra grams, modelled from published figures, with ranges from 5 to 95%."
+    else:
+        yield "These figures are modelled, and the links are scenarios, not measurements."
 
 
 def run_lines(run: Repriced) -> Iterator[str]:
     state = "" if run.finished else " so far"
     changes = ", ".join(f"{key} = {value}" for key, value in run.changes.items())
-    yield f"The run's own ledger ({run.mode}, {run.rounds} rounds{state}){f', with {changes}' if changes else ''}:"
+    facts = f"{run.mode}, {run.rounds} rounds{state}, {run.accounting} accounting"
+    yield f"The run's own ledger ({facts}){f', with {changes}' if changes else ''}:"
     yield f"  {'g CO2e':14}{'as recorded':>12}{'re-priced' if changes else '':>12}".rstrip()
-    for activity in (*sorted(run.grams.keys() - {"total", "communication"}), "total"):
-        repriced = f"{run.grams[activity]:12.6f}" if changes else ""
+    for activity in (*sorted({*run.grams, *run.billed_grams} - {"total", "communication"}), "total"):
+        repriced = f"{run.grams.get(activity, 0):12.6f}" if changes else ""
         yield f"  {activity:14}{run.billed_grams.get(activity, 0):12.6f}{repriced}"
     yield "By link: " + ", ".join(f"{link} {grams:.4g} g" for link, grams in run.grams_by_link.items()) + "."
     if run.kept_rows:
         yield f"{run.kept_rows} row(s) stand as recorded, since their devices kept their joules private."
     if run.unknown_rows:
         yield f"{run.unknown_rows} row(s) are unknown, and in no total."
+    if run.assumed_connections:
+        yield "The run counted no connections, so each training is taken to need one."
     if changes:
         yield "The schedule is the run's own. A carbon-aware strategy may choose otherwise in a new run."
     yield ""

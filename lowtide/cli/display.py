@@ -110,7 +110,8 @@ def _summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
     if (wall := summary.wall) is not None:
         yield "That is the extra carbon, on hardware that is on anyway. Not to be added to it:"
         hours = formats.number(wall.seconds / 3600)
-        yield f"  At the wall, in {hours} hours with the router and the coordinator: {_mass(wall.grams)}, {_between(wall.grams_range)}."
+        drawn = f"{_mass(wall.grams)}, {_between(wall.grams_range)}"
+        yield f"  At the wall, in {hours} hours with the router and the coordinator: {drawn}."
         yield f"  Making the devices, by their time at work: {_mass(summary.embodied_grams or 0.0)}.\n"
     for activity, rows in summary.unknown.items():
         yield f"Unknown, and in no total: {rows} row(s) of {activity}. ledger.csv says why."

@@ -34,9 +34,8 @@ class Coefficient:
         """Triangular in its logarithm. They depend on the name alone, so every run is judged on the same draws."""
         if self.low == self.high:
             return np.full(DRAWS, float(self.central))
-        return np.exp(
-            seeds.stream(0, f"coefficient {name}").triangular(*np.log([self.low, self.central, self.high]), DRAWS)
-        )
+        low, mode, high = map(math.log, (self.low, self.central, self.high))
+        return np.exp(seeds.stream(0, f"coefficient {name}").triangular(low, mode, high, DRAWS))
 
     def factors(self, name: str) -> NDArray[np.float64]:
         """The draws over the central value."""

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from lowtide_core.accounting.coefficients import Coefficients
@@ -19,8 +19,12 @@ class DevicePower:
     metered: bool = False  # whether it reports its rest itself, from a meter that sees the whole device
 
     def __post_init__(self) -> None:
-        require(0.01 <= self.efficiency <= 1 and 0 <= min(self.rest_watts, self.awake_watts), "a power is out of range")
+        require(0.01 <= self.efficiency <= 1 and min(self.rest_watts, self.awake_watts) >= 0, "a power is out of range")
         require(max(self.rest_watts, self.awake_watts) <= 1e6, "a power is out of range")
+
+    def under_wake_lock(self, held: bool) -> Self:
+        """Hardware that never suspends draws no more for it."""
+        return replace(self, suspends=False, wake_lock=True) if held and self.awake_watts else self
 
     @classmethod
     def typical(cls, hardware: Hardware, table: Coefficients) -> Self:

@@ -11,8 +11,13 @@ MEASURED_LINKS = dict.fromkeys(("wifi", "ethernet", "6tisch"), "network_fixed")
 MEASURED_LINKS |= dict.fromkeys(("lte", "5g", "nb-iot"), "network_mobile")
 
 # In kbit/J. For 6TiSCH and Wi-Fi the paper gives only the sidelink, which stands here for all three directions.
-_SCENARIOS = {"lte": (15, 25), "nb-iot": (25, 50), "6tisch": (20, 20, 20), "wifi": (100, 100, 100)}
-SAVAZZI_LINKS = {f"savazzi-{name}": Link(f"savazzi-{name}", *rates) for name, rates in _SCENARIOS.items()}
+_SCENARIOS = (
+    Link("savazzi-lte", 15, 25),
+    Link("savazzi-nb-iot", 25, 50),
+    Link("savazzi-6tisch", 20, 20, 20),
+    Link("savazzi-wifi", 100, 100, 100),
+)
+SAVAZZI_LINKS = {link.name: link for link in _SCENARIOS}
 
 
 def accounting_of(link: str) -> Accounting:
@@ -23,7 +28,7 @@ def accounting_of(link: str) -> Accounting:
 def load_link(name: str, accounting: Accounting | None = None, table: Coefficients | None = None) -> Link:
     """A preset, or the user's own kbit/J as "UP/DOWN" or "UP/DOWN/SIDELINK", as it counts under an accounting."""
     physical = (accounting or accounting_of(name)) == "physical"
-    if not physical and name in _SCENARIOS:
+    if not physical and f"savazzi-{name}" in SAVAZZI_LINKS:
         return SAVAZZI_LINKS[f"savazzi-{name}"]
     if name not in MEASURED_LINKS:
         link = SAVAZZI_LINKS.get(name) or _from_rates(name)
@@ -32,6 +37,11 @@ def load_link(name: str, accounting: Accounting | None = None, table: Coefficien
     up, down, connection = (table[f"{name}_{key}"].central for key in ("up", "down", "connection"))
     link = Link(name, 8e3 / up, 8e3 / down, None, connection, table[MEASURED_LINKS[name]].central, receiver_pays=True)
     return link if physical else Link(name, link.up_kbit_per_joule, link.down_kbit_per_joule)
+
+
+def preset_links(accounting: Accounting, table: Coefficients | None = None) -> dict[str, Link]:
+    names = MEASURED_LINKS if accounting == "physical" else SAVAZZI_LINKS
+    return {name: load_link(name, accounting, table) for name in names}
 
 
 def _from_rates(name: str) -> Link:

@@ -24,18 +24,21 @@ def total_draws(origins: Iterable[OriginTotals], table: Coefficients) -> NDArray
     on_devices, elsewhere, supplies = defaultdict[str, float](float), defaultdict[str, float](float), []
     for origin in origins:
         if origin.activity == "supply":
-            supplies.append(origin)
+            supplies += [origin] if origin.grams else []
         else:
             sums = elsewhere if origin.activity in ("server", "network", "infrastructure") else on_devices
             sums[_coefficient_of(origin, table)] += origin.grams or 0.0
 
     def drawn(sums: dict[str, float]) -> NDArray[np.float64]:
-        return sum((g * table[name].factors(name) if name else g for name, g in sums.items()), np.zeros(DRAWS))
+        total = np.zeros(DRAWS)
+        for name, grams in sums.items():
+            total += grams * table[name].factors(name) if name else grams
+        return total
 
     devices, total = drawn(on_devices), drawn(elsewhere)
     for supply in supplies:  # the loss follows both the efficiency and what was supplied
         efficiency = table[name := f"{supply.meter}_efficiency"]
-        loss = (1 / efficiency.draws(name) - 1) / (1 / efficiency.central - 1)
+        loss = (1 / efficiency.draws(name) - 1) / (1 / efficiency.central - 1) if efficiency.central < 1 else 1
         total += (supply.grams or 0.0) * loss * devices / (sum(on_devices.values()) or 1)
     return (total + devices) * (table[GRID].factors(GRID) if GRID in table else 1)
 

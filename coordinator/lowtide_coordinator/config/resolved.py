@@ -80,12 +80,7 @@ class ResolvedExperiment:
         """Of a device that has this profile of the fleet's. None under the accounting of Savazzi et al."""
         if self.config.accounting == "savazzi":
             return None
-        power = power_of(profile, self.coefficients)
-        return (
-            replace(power, suspends=False, wake_lock=True)
-            if self.experiment.fleet.wake_lock and power.awake_watts
-            else power
-        )
+        return power_of(profile, self.coefficients).under_wake_lock(self.experiment.fleet.wake_lock)
 
     def server_training(self, samples: int) -> Cost:
         """A round of training on the server: by its operations, or a device's energy over phi (Savazzi et al.)."""

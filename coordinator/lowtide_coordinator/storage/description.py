@@ -85,7 +85,7 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
     yield from (signal.info.describe() for signal in resolved.signals.values() if signal.info.origin != "constant")
     yield from filter(None, (signal.stale for signal in resolved.signals.values()))
     if resolved.config.accounting == "savazzi":
-        yield f"The accounting is that of Savazzi et al., and the link '{resolved.link.name}' a scenario, not a measurement."
+        yield f"The accounting is that of Savazzi et al., whose link '{resolved.link.name}' is a scenario."
     else:
         yield f"Traffic is modelled from the bytes sent, with published figures for '{resolved.link.name}'."
     if resolved.strategy.caveat:

@@ -182,7 +182,7 @@ class Record:
         )
 
     def totals_by_source(self) -> tuple[dict[tuple[str, str], list[float]], Counter[str], Counter[str]]:
-        """Each extra row's grams by activity and source, to be summed exactly; then unknown rows and bytes by activity."""
+        """Each extra row's grams by activity and source, to sum exactly; then unknown rows and bytes by activity."""
         grams, unknown, sent = defaultdict(list), Counter[str](), Counter[str]()
         query = "SELECT activity, source, grams, bytes FROM ledger WHERE boundary = 'extra' OR grams IS NULL"
         for activity, source, value, size in self.database.execute(query):

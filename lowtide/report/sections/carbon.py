@@ -28,8 +28,9 @@ _TERMS = (
 _BOUNDARIES = (
     "Extra is what the run caused on hardware that is on anyway. Wall is all that the devices, the router and the "
     "coordinator drew from the first round to the last; it holds most of the extra, so the two are never added. The "
-    "Software Carbon Intensity (ISO/IEC 21031) is the wall total and the devices' embodied carbon for the whole run, on "
-    "location-based intensities. It leaves out the network beyond the router, and making the router and the coordinator."
+    "Software Carbon Intensity (ISO/IEC 21031) is the wall total and the devices' embodied carbon for the whole run, "
+    "on location-based intensities. It leaves out the network beyond the router, and making the router and the "
+    "coordinator."
 )
 
 

@@ -148,7 +148,7 @@ def _warnings(study: Study) -> Iterator[str]:
         cells = formats.counted(study.planned_runs, "cell")
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
     if len({run.summary.accounting for run in study.runs}) > 1:
-        yield "Some of these runs have the accounting of Savazzi et al., so their totals are not comparable with the rest."
+        yield "Some of these runs have the accounting of Savazzi et al., so their totals do not compare with the rest."
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):
         activities = ", ".join(sorted({activity for run in study.runs for activity in run.summary.unknown}))
         yield f"The carbon of {formats.counted(unknown, 'ledger row')} ({activities}) is unknown, and is in no total."
