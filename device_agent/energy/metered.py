@@ -143,4 +143,4 @@ def open_estimator(meter: str | None, profile: Profile | None, device: str, home
 
 
 def _work(work_size: WorkSize) -> float:
-    return max(1.0, work_size.passes * work_size.macs)
+    return max(1.0, work_size.operations / 3)  # in forward passes with their backward ones, as the guessed rate is

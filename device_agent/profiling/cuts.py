@@ -13,7 +13,7 @@ from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._torch import model_of
 from lowtide_core.learning.workloads.classification import Classification
 from lowtide_core.limits import MAX_PAYLOAD_BYTES
-from lowtide_profiles.cuts import CutRecording, Side
+from lowtide_profiles.cuts import CutRecording, Side, frozen_sample_macs
 from lowtide_profiles.profile import Profile
 
 
@@ -45,6 +45,7 @@ def record_cuts(
             batch, count = work_size.batch_size, benchmark.batches
             times = cost.seconds / count, timed.cpu_s / timed.calls / count
             recording = CutRecording(work_size.model, work_size.macs, batch, cut.number, side, *times)
+            recording = replace(recording, frozen_sample_macs=frozen_sample_macs(work_size))
             if cost.source == "measured" and cost.joules is not None:
                 recording = replace(recording, joules=cost.joules / count, meter=cost.meter, covers=cost.covers)
             yield replace(recording, up_bytes=cut.up_bytes(batch), down_bytes=cut.down_bytes(batch))
@@ -54,7 +55,7 @@ def with_cuts(profile: Profile, recordings: list[CutRecording]) -> Profile:
     """New recordings replace the old of the same model, batch size and side."""
 
     def key(recording: CutRecording) -> tuple[object, ...]:
-        return recording.model, recording.macs, recording.batch_size, recording.side
+        return recording.model, recording.macs, recording.frozen_sample_macs, recording.batch_size, recording.side
 
     renewed = set(map(key, recordings))
     return replace(profile, cuts=(*(old for old in profile.cuts if key(old) not in renewed), *recordings))

@@ -1,6 +1,6 @@
 """A piece of work, and the energy that it takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from lowtide_core.accounting.ledger import Provenance
@@ -13,6 +13,17 @@ WHOLE_DEVICE: tuple[Scope, ...] = ("wall", "board", "battery")
 
 
 @dataclass(frozen=True)
+class TrainingStep:
+    """The multiply-accumulates of one training step, as counted on the model."""
+
+    sample_macs: int  # for each sample, forward and backward
+    batch_macs: int = 0  # likewise, but once for the batch: products of weights with weights
+    update_macs: int = 0  # the optimiser's
+    frozen: bool = False  # whether some parameters get no gradient
+    assumed: bool = False  # the step failed when it was to be counted, and is taken for three forward passes
+
+
+@dataclass(frozen=True)
 class WorkSize:
     """How much one training computes. A profile's energy is scaled by it."""
 
@@ -20,15 +31,44 @@ class WorkSize:
     model: str
     macs: int  # multiply-accumulates in one sample's forward pass
     samples: int
-    epochs: float  # a forward pass alone counts as a third
+    epochs: float
     batch_size: int
+    step: TrainingStep | None = None  # if not counted, the whole model trains, at the cost of three forward passes
+    forward_passes: float = 0.0  # for each sample, besides those of training
+    format_1: bool = False  # its run was begun by release 0.1.0, and is scaled by that release's rule to the end
+    format_1_macs: int = field(default=0, compare=False)  # `macs` as it stands in that release's profiles
 
     @property
     def passes(self) -> float:
-        return self.samples * self.epochs
+        """Samples trained on. A forward pass alone counts as a third."""
+        return self.samples * (self.epochs + self.forward_passes / 3)
+
+    @property
+    def batches(self) -> int:
+        """In one epoch."""
+        return -(-self.samples // self.batch_size)
+
+    @property
+    def steps(self) -> float:
+        return self.epochs * self.batches
+
+    @property
+    def operations(self) -> float:
+        """The multiply-accumulates of all its forward and backward passes."""
+        step = self.step or TrainingStep(3 * self.macs)
+        training = self.epochs * self.samples * step.sample_macs + self.steps * step.batch_macs
+        return training + self.forward_passes * self.samples * self.macs
+
+    @property
+    def frozen(self) -> bool:
+        return self.step is not None and self.step.frozen
+
+    def is_model(self, model: str, macs: int) -> bool:
+        """Whether a profile that gives this name and count means this model."""
+        return model == self.model and macs in (self.macs, self.format_1_macs)
 
     def forward_only(self, samples: int) -> "WorkSize":
-        return replace(self, samples=samples, epochs=1 / 3)
+        return replace(self, samples=samples, epochs=0, forward_passes=1.0)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,12 @@ class Training:
         require(self.proximal >= 0, "proximal cannot be negative.")
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0.")
 
+    @property
+    def update_macs(self) -> int:
+        """For each parameter in one step: about one for each pass that the optimiser makes over it."""
+        optimizer = 7 if self.optimizer == "adam" else 3 if self.momentum else 1
+        return optimizer + 3 * bool(self.proximal) + 2 * (self.clip_norm is not None)
+
 
 @dataclass(frozen=True)
 class Reinforcement:

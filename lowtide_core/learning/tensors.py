@@ -9,6 +9,7 @@ from typing import Self, cast
 
 import numpy as np
 
+from lowtide_core.accounting.cost import TrainingStep
 from lowtide_core.protocol.arrays import DType, Tensors
 
 _BLOCK = 1 << 14  # values summed at a time, so that the products stay in the cache
@@ -46,6 +47,9 @@ class ModelSpec:
     shape: tuple[int, ...] = ()  # of one sample
     classes: int = 0
     samples: int = 0  # in each device's partition; 0 if devices bring their own data
+    step: TrainingStep | None = None  # with plain SGD; None in a run that release 0.1.0 began
+    frozen_bytes: int = 0  # of the parameters that never travel
+    format_1_macs: int = 0  # `macs` as release 0.1.0 counted it
 
 
 def is_finite(tensors: Tensors) -> bool:

@@ -29,10 +29,19 @@ class CutRecording:
     covers: str = ""
     up_bytes: int = 0
     down_bytes: int = 0
+    frozen_sample_macs: int | None = None  # a step's `sample_macs`, if only some of the parameters were trained
 
     def __post_init__(self) -> None:
         require(min(self.macs, self.batch_size, self.cut, self.seconds) > 0, "a cut has a figure that is not above 0")
         require(min(self.joules or 0, self.cpu_seconds) >= 0, "a cut has a negative figure")
+
+    def is_of(self, work_size: WorkSize) -> bool:
+        """Whether it is of that model, with the same parameters frozen."""
+        return work_size.is_model(self.model, self.macs) and self.frozen_sample_macs == frozen_sample_macs(work_size)
+
+
+def frozen_sample_macs(work_size: WorkSize) -> int | None:
+    return work_size.step.sample_macs if work_size.step and work_size.frozen else None
 
 
 def head_cost(recordings: Iterable[CutRecording], work_size: WorkSize, cut: Cut, last: Cut, whole: Cost) -> Cost:
@@ -63,7 +72,7 @@ def tail_cost(recordings: Iterable[CutRecording], work_size: WorkSize, cut: Cut,
 
 def _recorded(recordings: Iterable[CutRecording], work_size: WorkSize, side: Side) -> dict[int, CutRecording]:
     """By cut, at the batch size that is nearest to the workload's."""
-    fitting = [r for r in recordings if (r.model, r.macs, r.side) == (work_size.model, work_size.macs, side)]
+    fitting = [r for r in recordings if r.side == side and r.is_of(work_size)]
     nearest = min((r.batch_size for r in fitting), key=lambda size: abs(size - work_size.batch_size), default=0)
     return {recording.cut: recording for recording in fitting if recording.batch_size == nearest}
 

@@ -10,6 +10,7 @@ from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.errors import require
 from lowtide_profiles.library import load_profile
 from lowtide_profiles.profile import FORMAT, Profile, Recording
+from lowtide_profiles.scaling import equivalent_macs
 
 
 def make_profile(
@@ -18,6 +19,7 @@ def make_profile(
     """Each reading is of one training, has its joules, and covers the same. Unknown idle power counts as none."""
     recordings = tuple(_recording(work_size, costs) for work_size, costs in readings.items())
     every = [cost for costs in readings.values() for cost in costs]
+    fixed_joules = _fixed_joules(recordings)
     return Profile(
         FORMAT,
         name,
@@ -26,7 +28,8 @@ def make_profile(
         active_watts=rounded(sum(cost.joules or 0 for cost in every) / sum(cost.seconds for cost in every)),
         idle_watts=rounded(idle_watts or 0.0),
         workloads=recordings,
-        fixed_joules=_fixed_joules(recordings),
+        fixed_share=0.0 if fixed_joules == 0 else None,  # a fit that found no fixed cost rules out the default
+        fixed_joules=fixed_joules or 0.0,
         assumed=("sleep_watts",) if idle_watts is not None else ("idle_watts", "sleep_watts"),
     )
 
@@ -50,11 +53,13 @@ def added_to_file(new: Profile, path: Path) -> Profile:
     old = check_destination(path, new.covers)
     if old is None:
         return new
-    renewed = {recording.work_size for recording in new.workloads}
+    renewed = [recording.work_size for recording in new.workloads]
+    kept = [each for each in old.workloads if all(each.work_size_beside(size) != size for size in renewed)]
     return replace(
         old,
         source=old.source if new.source in old.source else f"{old.source} {new.source}"[-1000:],
-        workloads=(*(recording for recording in old.workloads if recording.work_size not in renewed), *new.workloads),
+        workloads=(*kept, *new.workloads),
+        fixed_share=new.fixed_share if old.fixed_share is None else old.fixed_share,
         fixed_joules=old.fixed_joules or new.fixed_joules,
         volts=old.volts or new.volts,
         battery_mah=old.battery_mah or new.battery_mah,
@@ -79,13 +84,15 @@ def _recording(work_size: WorkSize, costs: Sequence[Cost]) -> Recording:
         modelled=any(cost.source == "modelled" for cost in costs),
         repeats=len(costs),
         spread=round(stdev(joules) / fmean(joules), 4) if len(costs) > 1 else None,
+        step=work_size.step,
+        forward_passes=work_size.forward_passes,
     )
 
 
-def _fixed_joules(recordings: Iterable[Recording]) -> float:
-    """Where the line through several sizes of one model's training meets no work at all."""
-    points = [(recording.work_size.passes * recording.macs, recording.joules or 0.0) for recording in recordings]
+def _fixed_joules(recordings: Iterable[Recording]) -> float | None:
+    """Where the line through several sizes of one model's training meets no work at all. None if there is no line."""
+    points = [(equivalent_macs(recording.work_size), recording.joules or 0.0) for recording in recordings]
     if len({work for work, _ in points}) < 2:
-        return 0.0
+        return None
     slope, intercept = linear_regression(*zip(*points, strict=True))
-    return rounded(max(0.0, intercept)) if slope > 0 else 0.0
+    return rounded(max(0.0, intercept)) if slope > 0 else None

@@ -1,13 +1,13 @@
 """A device's recorded energy, and what follows from it for other workloads."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, Hardware, Scope, WorkSize
+from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, Hardware, Scope, TrainingStep, WorkSize
 from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import require
 from lowtide_profiles.cuts import CutRecording
+from lowtide_profiles.scaling import FIXED_SHARE, equivalent_macs, fit_overhead, format_1_ratio
 
 FORMAT = 1
 _MOST_FIXED = 0.9  # however noisy the fit, more work must cost more
@@ -29,14 +29,28 @@ class Recording:
     modelled: bool = False  # worked out from other figures, not recorded
     repeats: int = 1  # the readings of which this is the mean
     spread: float | None = None  # their standard deviation, as a share of the mean
+    step: TrainingStep | None = None  # without it, the recording is of training the whole model
+    forward_passes: float = 0.0  # for each sample, besides those of training
 
     def __post_init__(self) -> None:
         require((self.mah is None) != (self.joules is None), "a workload gives either mah or joules")
         _require_positive(self, "macs", "samples", "epochs", "batch_size", "mah", "joules", "seconds", "repeats")
+        require(self.forward_passes >= 0, "forward_passes cannot be negative")
+        if self.step is not None:
+            _require_positive(self.step, "sample_macs")
+            require(min(self.step.batch_macs, self.step.update_macs) >= 0, "a step has a negative count")
 
     @property
     def work_size(self) -> WorkSize:
-        return WorkSize(self.dataset, self.model, self.macs, self.samples, self.epochs, self.batch_size)
+        sizes = self.macs, self.samples, self.epochs, self.batch_size
+        return WorkSize(self.dataset, self.model, *sizes, self.step, self.forward_passes)
+
+    def work_size_beside(self, other: WorkSize) -> WorkSize:
+        """A recording with no count of its step takes the other's, if that trains the whole of the same model."""
+        size = replace(self.work_size, format_1=other.format_1)
+        if other.is_model(self.model, self.macs) and (self.step is None or other.format_1):
+            return replace(size, macs=other.macs, step=None if other.frozen else other.step)
+        return size
 
 
 @dataclass(frozen=True)
@@ -53,8 +67,8 @@ class Profile:
     volts: float | None = None
     battery_mah: float | None = None
     sleep_watts: float = SLEEP_WATTS
-    fixed_share: float = 0.0  # of a recorded training's energy, spent however little is trained
-    fixed_joules: float = 0.0  # the same as a recorded figure; a `fixed_share` overrides it
+    fixed_share: float | None = None  # of a recorded training's energy, spent however little is trained
+    fixed_joules: float = 0.0  # the same as a recorded figure; a `fixed_share` above 0 overrides it
     cuts: tuple[CutRecording, ...] = ()
     assumed: tuple[str, ...] = ()  # the keys whose figures are modelled
     hardware: Hardware = "phone"  # which coefficients give its supply's loss, its power at rest and its embodied carbon
@@ -64,7 +78,7 @@ class Profile:
 
         _require_positive(self, "active_watts", "battery_mah")
         require(min(self.idle_watts, self.sleep_watts, self.fixed_joules) >= 0, "no power or energy is below 0")
-        require(0 <= self.fixed_share <= 1, "fixed_share is a share, from 0 to 1")
+        require(0 <= (self.fixed_share or 0) <= 1, "fixed_share is a share, from 0 to 1")
         require(self.volts is None or 1 <= self.volts <= 60, "volts is a battery's voltage in V, such as 3.85")
         require(self.workloads, "it has no workloads")
         require(self.volts or all(w.mah is None for w in self.workloads), "charges in mah need volts")
@@ -75,30 +89,38 @@ class Profile:
 
     def cost(self, work_size: WorkSize) -> Cost:
         """Replayed if this very workload was recorded. Otherwise modelled, by scaling the nearest one."""
-        nearest = min(self.workloads, key=lambda recording: _distance(recording.work_size, work_size))
+        nearest = min(self.workloads, key=lambda each: _distance(each.work_size_beside(work_size), work_size))
         joules, meter = self.joules_of(nearest), f"profile {self.name}"
         seconds = nearest.seconds or joules / self.active_watts
-        recorded = nearest.work_size
+        recorded = nearest.work_size_beside(work_size)
         if recorded == work_size:
             return Cost(joules, seconds, "modelled" if nearest.modelled else "replayed", meter, self.covers)
-        work = work_size.passes * self._per_pass(work_size.macs) / (recorded.passes * self._per_pass(recorded.macs))
-        fixed = self.fixed_share or min(_MOST_FIXED, self.fixed_joules / joules)
-        scale = fixed + (1 - fixed) * work
+        fixed = self._fixed_share(joules, default=0.0 if work_size.format_1 else FIXED_SHARE)
+        scale = fixed + (1 - fixed) * self._ratio(recorded, work_size)
         note = f"scaled from {nearest.model} on {nearest.dataset}"
         return Cost(joules * scale, seconds * scale, "modelled", meter, self.covers, note)
 
     def joules_of(self, recording: Recording) -> float:
         return recording.joules or joules_from_charge(recording.mah or 0, self.volts or 0)
 
-    def _per_pass(self, macs: int) -> float:
-        """Joules for one sample. Small models are mostly overhead, so a line is fitted where it can be."""
-        sizes = np.array([recording.macs for recording in self.workloads], float)
-        if sizes.max() >= 2 * sizes.min():
-            joules = [(self.joules_of(each) - self.fixed_joules) / each.work_size.passes for each in self.workloads]
-            slope, overhead = np.polyfit(sizes, joules, 1)
-            if slope > 0 and overhead >= 0:
-                return float(overhead + slope * macs)
-        return float(macs)
+    @property
+    def step_overhead_macs(self) -> float:
+        """What a step costs however small it is, as the multiply-accumulates that would cost as much."""
+        return fit_overhead(self._without_fixed_joules())
+
+    def _fixed_share(self, joules: float, default: float) -> float:
+        if self.fixed_joules and not self.fixed_share:
+            return min(_MOST_FIXED, self.fixed_joules / joules)
+        return default if self.fixed_share is None else self.fixed_share
+
+    def _ratio(self, recorded: WorkSize, wanted: WorkSize) -> float:
+        if wanted.format_1:
+            return format_1_ratio(self._without_fixed_joules(), recorded, wanted)
+        overhead_macs = self.step_overhead_macs
+        return equivalent_macs(wanted, overhead_macs) / equivalent_macs(recorded, overhead_macs)
+
+    def _without_fixed_joules(self) -> list[tuple[WorkSize, float]]:
+        return [(each.work_size, self.joules_of(each) - self.fixed_joules) for each in self.workloads]
 
 
 def _require_positive(record: object, *keys: str) -> None:
@@ -112,6 +134,9 @@ def _distance(recorded: WorkSize, wanted: WorkSize) -> tuple[object, ...]:
         recorded != wanted,
         recorded.model != wanted.model,
         recorded.dataset != wanted.dataset,
-        round(abs(np.log(recorded.macs / wanted.macs)), 1),
-        abs(np.log(recorded.passes / wanted.passes)),
+        round(abs(math.log(recorded.macs / wanted.macs)), 1),
+        recorded.frozen != wanted.frozen,
+        0 if wanted.format_1 else abs(math.log(recorded.batch_size / wanted.batch_size)),
+        abs(math.log(recorded.passes / (wanted.passes or 1))),
+        recorded.step != wanted.step,
     )

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.accounting.cost import Cost, TrainingStep, WorkSize
 from lowtide_core.learning.split.cut import Cut
 from lowtide_profiles.cuts import CutRecording, head_cost, tail_cost
 
@@ -42,3 +42,11 @@ def test_the_nearest_batch_size_is_scaled_and_labelled_modelled():
 
 def test_another_models_recording_or_the_other_sides_is_not_used():
     assert head(recorded(1, joules=9.0, macs=2000), recorded(1, "server", joules=9.0)) == (25, 10, "modelled")
+
+
+def test_a_recording_is_used_only_with_the_same_parameters_frozen():
+    frozen = replace(WORK_SIZE, step=TrainingStep(1200, frozen=True))
+    whole, partial = recorded(1, joules=9.0), recorded(1, joules=0.7, frozen_sample_macs=1200)
+    assert head_cost([whole], frozen, FIRST, LAST, WHOLE).source == "modelled"
+    assert head_cost([partial, whole], frozen, FIRST, LAST, WHOLE).joules == pytest.approx(7)
+    assert head(partial) == (25, 10, "modelled")

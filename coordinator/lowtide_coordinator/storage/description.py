@@ -75,6 +75,14 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
     yield from (signal.info.describe() for signal in resolved.signals.values() if signal.info.origin != "constant")
     yield from filter(None, (signal.stale for signal in resolved.signals.values()))
     yield f"Traffic is modelled from the bytes sent; the link '{resolved.link.name}' is a scenario, not a measurement."
+    if frozen_bytes := resolved.config.model_spec.frozen_bytes:
+        size = f"{frozen_bytes / 1e6:,.0f}" if frozen_bytes >= 1e7 else f"{frozen_bytes / 1e6:.2g}"
+        yield (
+            f"The model's frozen parameters ({size} MB) are taken to be installed on each device beforehand, "
+            "so their download is not counted."
+        )
+    if (step := resolved.config.model_spec.step) and step.assumed:
+        yield "The model's training step failed on a batch of zeros, so it is counted as three forward passes."
     if resolved.strategy.caveat:
         yield resolved.strategy.caveat
 

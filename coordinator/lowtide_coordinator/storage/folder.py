@@ -17,7 +17,7 @@ from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.storage.description import describe, differences, grid_hours
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
-from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables
+from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
 from lowtide_coordinator.storage.store import Store
@@ -39,6 +39,8 @@ class RunFolder:
         if store.format == 1:
             upgrade_blobs(self.blobs, resolved.workload.spec)
             upgrade_tables(store.database, "main")
+        if store.description().format == 1:
+            resolved = with_format_1_scaling(resolved)
         self.resolved = resolved.started_at(store.description().clock_start)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
         store.set_value("grid_hours", grid_hours(self.resolved))

@@ -3,15 +3,17 @@
 import json
 import re
 import sqlite3
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal, cast
 
 import safetensors.numpy
 
 from lowtide_coordinator.aggregation.global_model import checkpoint_key, pack_checkpoint
+from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import LedgerCursor
 from lowtide_core import format_1
 from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.learning.workloads import open_workload
 from lowtide_core.protocol import records
 from lowtide_core.runtime.blob_store import BlobStore
 
@@ -54,6 +56,14 @@ def upgrade_blobs(blobs: BlobStore, spec: ModelSpec) -> None:
             state = format_1.name_tensors(safetensors.numpy.load(cast(bytes, blobs.get(key))), spec)
             model = {tensor.name: state.pop(tensor.name) for tensor in (*spec.parameters, *spec.buffers)}
             blobs.put(checkpoint_key(int(match[1])), pack_checkpoint(model, state), durable=True)
+
+
+def with_format_1_scaling(resolved: ResolvedExperiment) -> ResolvedExperiment:
+    """Without a counted step, recordings are scaled by release 0.1.0's rule, so that one run has one rule."""
+    spec = replace(resolved.workload.spec, step=None)
+    resolved = replace(resolved, workload=open_workload(resolved.workload.config, spec))
+    config = replace(resolved.config, model_spec=spec, mode_settings=resolved.mode.settings(resolved))
+    return replace(resolved, config=config)
 
 
 def _upgrade_description(old: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class Cut:
     """A place between two blocks of a model. The blocks before it are the device's head, the rest the server's tail."""
 
     number: int  # of the head's last block, from 1
-    share: float  # of the model's multiply-accumulates that the head does
+    share: float  # of a training step's multiply-accumulates, forward and backward, that the head does
     parameters: int  # how many of the model's parameter tensors the head holds; they come first
     buffers: int  # likewise
     shape: tuple[int, ...] = ()  # of one sample's activations

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from lowtide_core import seeds
@@ -44,7 +44,7 @@ class TorchWorkload(Workload):
 
     def warm_up(self) -> None:
         require(
-            self.torch_model().spec(self.spec.samples) == self.spec,
+            self.torch_model().layout(self.spec.samples) == replace(self.spec, step=None),
             "This device's model differs from the coordinator's, in its layers or its frozen values. "
             "Give both the same model file.",
         )

@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -87,8 +87,12 @@ class Workload(ABC):
     def work_size(self, samples: int) -> WorkSize:
         """How much one training on that many samples computes."""
         config = self.config.public()
-        epochs, batch_size = config.training.epochs, config.training.batch_size
-        return WorkSize(config.data.datasets[0], config.model.name, self.spec.macs, samples, epochs, batch_size)
+        training, spec = config.training, self.spec
+        sizes = spec.macs, samples, training.epochs, training.batch_size
+        size = WorkSize(config.data.datasets[0], config.model.name, *sizes, format_1_macs=spec.format_1_macs)
+        if spec.step is None:
+            return replace(size, macs=spec.format_1_macs or spec.macs, format_1=True)
+        return replace(size, step=replace(spec.step, update_macs=spec.step.update_macs * training.update_macs))
 
     def warm_up(self) -> None:  # noqa: B027
         """Imports and builds all that training needs, so that no meter counts that as training."""

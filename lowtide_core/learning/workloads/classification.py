@@ -54,7 +54,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def work_size(self, samples: int) -> WorkSize:
         size, data = super().work_size(samples), self.config.data
         if data.partition == "local" and data.held_out:  # one forward pass over them comes with each training
-            return replace(size, epochs=size.epochs + data.held_out / (1 - data.held_out) / 3)
+            return replace(size, forward_passes=data.held_out / (1 - data.held_out))
         return size
 
     def prepare(self, device_index: int) -> int:
@@ -124,7 +124,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def cuts(self) -> tuple[Cut, ...]:
         from lowtide_core.learning.backends.torch.split.cut_points import find_cuts
 
-        return find_cuts(self.torch_model())
+        return find_cuts(self.torch_model(), format_1=self.spec.step is None)
 
     def open_head(self, cut: Cut, head: Tensors, context: Context) -> DeviceHalf:
         from lowtide_core.learning.backends.torch.split.halves import Head

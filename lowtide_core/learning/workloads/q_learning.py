@@ -56,7 +56,7 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
 
     def work_size(self, samples: int) -> WorkSize:
         size, environment = super().work_size(samples), str(self.config.reinforcement.public().environment)
-        return replace(size, dataset=environment, epochs=size.epochs * 4 / 3)  # with the target's forward pass
+        return replace(size, dataset=environment, forward_passes=float(size.epochs))  # the target network's
 
     def collection_size(self, samples: int) -> WorkSize:
         return replace(self.work_size(samples).forward_only(samples), batch_size=1)

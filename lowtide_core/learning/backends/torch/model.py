@@ -7,6 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lowtide_core import seeds
+from lowtide_core.accounting.cost import TrainingStep
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.backends.torch.fast_steps import quickest_layout
+from lowtide_core.learning.backends.torch.format_1 import counting_layers
 from lowtide_core.learning.backends.torch.models import MODELS
+from lowtide_core.learning.backends.torch.operations import count_forward, count_step, forward_macs
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 from lowtide_core.protocol.arrays import Tensors
 
@@ -84,23 +88,42 @@ class TorchModel(TorchModule):
 
     def __init__(self, module: nn.Module, shape: tuple[int, ...], classes: int, device: torch.device) -> None:
         self.shape, self.classes, self.device = shape, classes, device
-        self.macs = _trace(module, shape, classes)
+        self.macs, self._format_1_macs = _trace(module, shape, classes)
         super().__init__(quickest_layout(module.to(device)))
         require(self.parameters, "The model has no parameters to train.")
         if not all(p.dtype == torch.float32 for p in self.parameters.values()):
             raise Refused("The model must be float32 throughout.")
         self.initial = self.tensors()
 
+    @functools.cached_property
+    def step(self) -> TrainingStep:
+        """Counted when first asked for. The coordinator does that, and sends the count to the devices."""
+        try:
+            with exclusive(0):
+                return count_step(self.module, self.shape, self.device)
+        except Exception:  # it may fail on these zeros alone; if not, its first training reports the error
+            updated = sum(parameter.numel() for parameter in self.parameters.values())
+            return TrainingStep(3 * self.macs, 0, updated, frozen=bool(self._frozen()), assumed=True)
+
     def spec(self, samples: int) -> ModelSpec:
+        return replace(self.layout(samples), step=self.step)
+
+    def layout(self, samples: int) -> ModelSpec:
+        """The spec without the count of a step, which is all that a device checks."""
         digest = hashlib.sha256()
         for name, tensor in self.module.state_dict(keep_vars=True).items():
             digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad};".encode())
         for name, layer in self.module.named_modules():
             digest.update(f"{name} {type(layer).__name__};".encode())
-        for frozen in (p for p in self.module.parameters() if not p.requires_grad):
-            digest.update(frozen.cpu().numpy().tobytes())
+        for frozen in self._frozen():
+            digest.update(frozen.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         tensors, count, fingerprint = TensorSpec.all_of(self.initial), len(self.parameters), digest.hexdigest()[:32]
-        return ModelSpec(tensors[:count], tensors[count:], self.macs, fingerprint, self.shape, self.classes, samples)
+        spec = ModelSpec(tensors[:count], tensors[count:], self.macs, fingerprint, self.shape, self.classes, samples)
+        frozen_bytes = sum(frozen.nbytes for frozen in self._frozen())
+        return replace(spec, frozen_bytes=frozen_bytes, format_1_macs=self._format_1_macs)
+
+    def _frozen(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
 
 
 @functools.lru_cache(maxsize=2)
@@ -116,32 +139,15 @@ def build_model(model: str, shape: tuple[int, ...], classes: int, seed: int, dev
 
 
 @torch.no_grad()
-def count_macs(module: nn.Module, inputs: torch.Tensor) -> tuple[object, int]:
-    """The module's output, and one sample's multiply-accumulates in its linear and convolutional layers."""
-    macs = 0
-
-    def count(layer: nn.Module, _: object, output: torch.Tensor) -> None:
-        nonlocal macs
-        assert isinstance(layer.weight, torch.Tensor)
-        macs += output.numel() // len(inputs) * layer.weight[0].numel()
-
-    weighty = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    hooks = [layer.register_forward_hook(count) for layer in module.modules() if isinstance(layer, weighty)]
+def _trace(module: nn.Module, shape: tuple[int, ...], classes: int) -> tuple[int, int]:
+    """Checks the model on two samples, and returns its multiply-accumulates, and release 0.1.0's count of them."""
     try:
-        return module(inputs), macs
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _trace(module: nn.Module, shape: tuple[int, ...], classes: int) -> int:
-    """Checks the model on two samples, and returns its multiply-accumulates."""
-    try:
-        scores, macs = count_macs(module.eval(), torch.zeros(2, *shape))
+        with counting_layers(module) as format_1_macs:
+            scores, macs = count_forward(module.eval(), torch.zeros(2, *shape))
     except Exception as error:
         raise Refused(f"The model fails on samples of shape {shape}: {error}") from error
     require(
         isinstance(scores, torch.Tensor) and scores.ndim == 2 and len(scores) == 2 and scores.shape[1] >= classes,
         f"The model must return one row of {classes} class scores for each sample.",
     )
-    return max(macs, sum(p.numel() for p in module.parameters()))
+    return max(1, forward_macs(module, macs // 2)), format_1_macs()

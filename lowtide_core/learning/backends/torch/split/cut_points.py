@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from lowtide_core.errors import require
-from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, count_macs, exclusive
+from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive
+from lowtide_core.learning.backends.torch.operations import count_blocks
 from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.split.cut import Cut
 
@@ -35,8 +36,11 @@ def halves(module: nn.Module, cut: int) -> tuple[nn.Sequential, nn.Sequential]:
 
 @functools.lru_cache(maxsize=2)
 @torch.no_grad()
-def find_cuts(model: TorchModel) -> tuple[Cut, ...]:
-    """In order. There is no cut between blocks that share weights, or that pass anything but one tensor."""
+def find_cuts(model: TorchModel, *, format_1: bool = False) -> tuple[Cut, ...]:
+    """In order. There is no cut between blocks that share weights, or that pass anything but one tensor.
+
+    In a run that release 0.1.0 began, a half's share is of the forward pass alone.
+    """
     module = model.module
     require(
         is_sequence(module),
@@ -45,17 +49,18 @@ def find_cuts(model: TorchModel) -> tuple[Cut, ...]:
     )
     assert isinstance(module, nn.Sequential)
     require(len(module) <= MAX_BLOCKS, f"The model has more than {MAX_BLOCKS} blocks. Group its layers into fewer.")
-    macs, draws, outputs = [], [], []
+    draws, outputs = [], []
     with exclusive(0):
         passed: Any = torch.zeros(2, *model.shape, device=model.device)
         for block in module.train():
             before = generator.save(model.device)
-            passed, counted = count_macs(block, passed)
-            macs.append(max(counted, sum(parameter.numel() for parameter in block.parameters())))
+            passed = block(passed)
             draws.append(generator.save(model.device) != before)
             can_cross = isinstance(passed, torch.Tensor) and passed.dtype == torch.float32 and passed.shape[:1] == (2,)
             outputs.append(passed if can_cross else None)
         model.load(model.initial)  # training mode has moved BatchNorm's statistics
+        counts = count_blocks(module, torch.zeros(2, *model.shape, device=model.device))
+    macs = [forward if format_1 else forward + backward for forward, backward in counts]
 
     cuts = []
     for number, output in enumerate(outputs, 1):
@@ -63,7 +68,9 @@ def find_cuts(model: TorchModel) -> tuple[Cut, ...]:
         if output is not None and _tensors(head).isdisjoint(_tensors(tail)):
             part, last = TorchModule(head), number == len(outputs)
 
-            cut = Cut(number, sum(macs[:number]) / sum(macs), len(part.parameters), len(part.buffers()), last=last)
+            cut = Cut(
+                number, sum(macs[:number]) / (sum(macs) or 1), len(part.parameters), len(part.buffers()), last=last
+            )
             channels_last = not output.is_contiguous() and output.is_contiguous(memory_format=torch.channels_last)
             cut = replace(cut, shape=() if last else tuple(output.shape[1:]), channels_last=channels_last)
             generator_bytes = len(before) if any(draws[:number]) and any(draws[number:]) else 0
