@@ -56,8 +56,10 @@ class TorchWorkload(Workload):
         return self.torch_model().initial
 
     def export(self, model: Tensors) -> Tensors:
+        from lowtide_core.learning.backends.torch.model import as_array
+
         with self._loaded(model) as loaded:
-            return {name: tensor.cpu().numpy().copy() for name, tensor in loaded.module.state_dict().items()}
+            return {name: as_array(tensor).copy() for name, tensor in loaded.module.state_dict().items()}
 
     @contextlib.contextmanager
     def _loaded(self, model: Tensors, round: int = 0, device_index: int | None = 0) -> Iterator["TorchModel"]:

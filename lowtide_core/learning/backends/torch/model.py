@@ -58,6 +58,11 @@ def as_inputs(inputs: NDArray[Any], device: torch.device) -> torch.Tensor:
     return floats.div_(255) if inputs.dtype == np.uint8 else floats
 
 
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """numpy has no bfloat16, in which a frozen base often comes. float32 holds it exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+
 class TorchModule:
     """A module, or some blocks of one, whose trainable parameters and buffers can be read and loaded by name."""
 
@@ -116,7 +121,7 @@ class TorchModel(TorchModule):
         for name, layer in self.module.named_modules():
             digest.update(f"{name} {type(layer).__name__};".encode())
         for frozen in self._frozen():
-            digest.update(frozen.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(as_array(frozen).tobytes())
         tensors, count, fingerprint = TensorSpec.all_of(self.initial), len(self.parameters), digest.hexdigest()[:32]
         spec = ModelSpec(tensors[:count], tensors[count:], self.macs, fingerprint, self.shape, self.classes, samples)
         frozen_bytes = sum(frozen.nbytes for frozen in self._frozen())

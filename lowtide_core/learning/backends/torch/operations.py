@@ -42,7 +42,7 @@ def _unfused() -> Iterator[None]:
         yield
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sums the multiply-accumulates of the operators that run while it is entered."""
 
     macs = 0
