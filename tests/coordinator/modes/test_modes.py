@@ -88,7 +88,7 @@ def test_centralized_uploads_once_and_records_the_server_with_its_pue(tmp_path):
     settings = {"mode": "centralized", "fleet.profiles": ["pixel-5"], "training.epochs": 5}
     summary = run_tiny(tmp_path, settings)
     assert [int(row["round"]) for row in rows(tmp_path, "upload", "payload")] == [0] * 6
-    device_joules = 0.311 * 3.87 * 3.6 * 40 / 600
+    device_joules = 0.311 * 3.87 * 3.6 * (0.1 + 0.9 * 40 / 600)
     served = [float(row["joules"]) for row in rows(tmp_path, "server")]
     assert served == pytest.approx([1.5 * device_joules / 0.22] * 4, rel=0.06)  # sample is nearest MNIST or Fashion
     assert summary.grams["training"] == 0 and summary.final_accuracy > 0.3
