@@ -7,9 +7,13 @@ from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.grid.readers.timestamps import BadCell, read_moments, read_zone
 from lowtide_core.grid.series import Trace
-from lowtide_core.grid.signal import Basis, Signal, Uncovered, Yesterday, format_time
+from lowtide_core.grid.services import SERVICES
+from lowtide_core.grid.signal import BASIS_NAMES, Basis, Signal, Uncovered, Yesterday, format_time
 from lowtide_core.grid.spec import SignalSpec
+from lowtide_profiles.display import columns
 from lowtide_profiles.grids import home_time_zone, open_service, open_signal
+from lowtide_profiles.typical import YearlyMean, load_zone, typical_zones, zone_names
+from lowtide_profiles.typical.search import find_zones, suggest_zones
 
 _BAR_WIDTH = 40
 
@@ -33,11 +37,12 @@ class GridView:
     timezone: str
     grams_per_kwh: float  # at that time, or the mean of the day's hours that have a value
     forecast_grams_per_kwh: float | None
-    hours: list[Hour]  # empty for one time
+    hours: list[Hour]  # empty for one time, and for a yearly mean
     basis: Basis | None
     marginal: bool
     stale: bool
     covers: tuple[str, str] | None  # for a trace
+    range: tuple[float, float] | None  # 5 to 95%, where the grid is a guess
     sha256: str | None
     notes: list[str]
 
@@ -80,11 +85,12 @@ def view_grid(source: str, at: str | None, day: str | None, timezone: str | None
         str(zone),
         grams_per_kwh,
         _value(signal.forecast, start, end),
-        hours,
+        [] if info.origin == "yearly" else hours,
         info.basis,
         info.marginal,
         bool(signal.stale),
         None if covers is None else (format_time(covers[0]), format_time(covers[1])),
+        info.range,
         info.sha256,
         notes,
     )
@@ -101,6 +107,25 @@ def view_lines(view: GridView) -> Iterator[str]:
     if view.covers:
         yield f"The trace runs from {view.covers[0]} to {view.covers[1]}."
     yield from view.notes
+
+
+def list_lines(name: str | None, *, every: bool = False) -> Iterator[str]:
+    """The zones that `name` finds. Without one, those with typical hours unless `every`, and the services."""
+    zones = list(zone_names() if every else typical_zones()) if name is None else find_zones(name)
+    if name is not None and not zones:
+        raise Refused(f"No zone has '{name}' in its id or name. {suggest_zones(name)}")
+    yield columns([("Zone", "Has", "Mean g/kWh", "Basis", "Time zone", "Name"), *map(_zone_row, zones)])
+    if name is None:
+        if more := len(zone_names()) - len(zones):
+            yield f"\n{more} more zones have a yearly mean. `lowtide grid list NAME` finds one, and --all lists them."
+        yield "\n" + columns([(each, f"live, from {SERVICES.load(each).title}") for each in SERVICES.built_in()])
+
+
+def _zone_row(zone: str) -> tuple[str, ...]:
+    grid = load_zone(zone)
+    info, mean = grid.info, grid.grams_per_kwh
+    has = "world's mean" if info.range else "yearly mean" if isinstance(grid, YearlyMean) else "typical hours"
+    return zone, has, f"{mean:.0f}", BASIS_NAMES[info.basis or "direct"], info.time_zone or "UTC", zone_names()[zone]
 
 
 def _day_lines(view: GridView) -> Iterator[str]:

@@ -8,6 +8,7 @@ from lowtide_core.accounting.units import DAY_S
 from lowtide_core.errors import Refused
 
 Basis: TypeAlias = Literal["direct", "lifecycle"]
+BASIS_NAMES: dict[Basis, str] = {"direct": "direct", "lifecycle": "life-cycle"}
 
 STALE = "stale grid data"  # begins each reason that `Signal.stale` gives, so that the ledger can be searched for it
 
@@ -21,7 +22,7 @@ class SignalInfo:
     """Where a signal comes from, and what kind of intensity it gives."""
 
     label: str
-    origin: Literal["constant", "typical", "trace", "service"]
+    origin: Literal["constant", "typical", "yearly", "trace", "service"]
     basis: Basis | None = None  # None when the source does not say
     marginal: bool = False
     zone: str | None = None
@@ -29,11 +30,16 @@ class SignalInfo:
     sha256: str | None = None
     time_zone: str | None = None  # if the source names one
     notes: tuple[str, ...] = ()  # what was assumed in reading it
+    range: tuple[float, float] | None = None  # 5 to 95%, in g/kWh, where the grid itself is a guess
 
     def describe(self) -> str:
-        basis = {"direct": "direct", "lifecycle": "life-cycle", None: "unstated"}[self.basis]
+        basis = BASIS_NAMES[self.basis] if self.basis else "unstated"
         if self.origin == "constant":
             return f"Grid {self.label}: a constant."
+        if self.origin == "yearly":
+            kind = f"a {basis} yearly mean, with no day shape, so the time of training saves nothing on it"
+            spread = [f"9 countries in 10 have {self.range[0]:g} to {self.range[1]:g} g/kWh"] if self.range else []
+            return "; ".join([f"Grid {self.label}: {kind}", *self.notes, *spread]) + "."
         if self.origin == "typical":
             kind = f"{basis} means by month and hour, from Electricity Maps data, not real days"
         else:

@@ -1,15 +1,13 @@
 """Opens a carbon signal from the words that users give for one. docs/guides/grids.md describes them."""
 
 import contextlib
-import functools
-import importlib.resources
 import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
-from lowtide_core.errors import Refused, require, suggestion
+from lowtide_core.errors import Refused, require
 from lowtide_core.file_ref import FileRef
 from lowtide_core.files import cache_folder
 from lowtide_core.grid.live import LiveSignal
@@ -17,37 +15,15 @@ from lowtide_core.grid.readers.traces import read_trace
 from lowtide_core.grid.services import SERVICES, Service
 from lowtide_core.grid.signal import Basis, Constant, Signal, Yesterday
 from lowtide_core.grid.spec import SignalSpec
-from lowtide_profiles.typical import load_typical, typical_zones
-
-# Zones in countries with several time zones. The time zone database knows the rest.
-_TIME_ZONES = {
-    "AU-NSW": "Australia/Sydney",
-    "AU-NT": "Australia/Darwin",
-    "AU-QLD": "Australia/Brisbane",
-    "AU-SA": "Australia/Adelaide",
-    "AU-TAS": "Australia/Hobart",
-    "AU-VIC": "Australia/Melbourne",
-    "AU-WA": "Australia/Perth",
-    "CA-ON": "America/Toronto",
-    "CA-QC": "America/Toronto",
-    "CAISO": "America/Los_Angeles",
-    "DE": "Europe/Berlin",
-    "ES-CN": "Atlantic/Canary",
-    "ES": "Europe/Madrid",
-    "NZ": "Pacific/Auckland",
-    "PT-AC": "Atlantic/Azores",
-    "PT": "Europe/Lisbon",
-    "US-CAL": "America/Los_Angeles",
-    "US-NE": "America/New_York",
-    "US-NY": "America/New_York",
-    "US-TEX": "America/Chicago",
-}
+from lowtide_profiles.typical import load_zone, zone_names
+from lowtide_profiles.typical.search import suggest_zones
+from lowtide_profiles.typical.time_zones import stated_time_zone
 
 
 def is_file_source(source: str | float) -> bool:
     """Whether the source starts with a path, which is relative to the file that names it."""
     name = str(source).partition("#")[0]
-    return name not in typical_zones() and _number(name) is None and not _names_service(name)
+    return name not in zone_names() and _number(name) is None and not _names_service(name)
 
 
 GridOrName: TypeAlias = Annotated[str, FileRef(lambda text: None if is_file_source(text) else False, attached=True)]
@@ -62,16 +38,17 @@ def open_signal(source: str | float, basis: Basis | None = None) -> Signal:
         return Constant(number)
     parsed = parsed.on_basis(basis)
     signal: Signal
-    if parsed.name in typical_zones():
-        _allow_only(parsed, "basis", kind="a typical grid")
-        signal = load_typical(parsed.name, parsed.basis)
+    if parsed.name in zone_names():
+        _allow_only(parsed, "basis", kind="a built-in grid")
+        signal = load_zone(parsed.name, parsed.basis)
     elif _names_service(parsed.name):
         signal = LiveSignal(_service(parsed), cache_folder() / "grids")
         signal.refresh()
     elif parsed.files():
         signal = read_trace(parsed)
     else:
-        hint = suggestion(Path(parsed.name).name, [*typical_zones(), *SERVICES.built_in()])
+        typed = Path(parsed.name).name if Path(parsed.name).is_absolute() else parsed.name
+        hint = suggest_zones(typed.partition(":")[0], SERVICES.built_in())
         raise Refused(f"There is no zone, service or trace file '{parsed.name}'. {hint}")
     return Yesterday(signal) if parsed.forecast == "yesterday" else signal
 
@@ -107,18 +84,9 @@ def open_signals(sources: Iterable[str | float], basis: Basis | None = None) -> 
 
 def home_time_zone(signal: Signal) -> str | None:
     info = signal.info
-    parts = (info.zone or "").upper().replace("_", "-").split("-")
-    known = _only_time_zones() | _TIME_ZONES
-    prefixes = ("-".join(parts[:length]) for length in range(len(parts), 0, -1))
-    return next((known[prefix] for prefix in prefixes if prefix in known), info.time_zone)
-
-
-@functools.cache
-def _only_time_zones() -> dict[str, str]:
-    """By country code, for the countries that have just one."""
-    table = importlib.resources.files("tzdata").joinpath("zoneinfo/zone.tab").read_text(encoding="utf-8")
-    rows = (line.split("\t") for line in table.splitlines() if not line.startswith("#"))
-    return {row[0]: row[2] for row in rows if len(row) == 3}  # only such rows have no comment
+    return (
+        info.time_zone if info.origin in ("typical", "yearly") else stated_time_zone(info.zone or "") or info.time_zone
+    )
 
 
 def _names_service(name: str) -> bool:

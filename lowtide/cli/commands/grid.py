@@ -9,7 +9,7 @@ from device_agent.commands.options import JsonOption, option, print_json
 app = typer.Typer(help="Look at carbon signals.", no_args_is_help=True)
 
 
-_SOURCES = "A zone such as AU-NSW, a trace such as zones.csv#DE, g/kWh, neso, electricitymaps:ZONE or watttime:REGION."
+_SOURCES = "A zone such as FR, a trace such as zones.csv#DE, g/kWh, neso, electricitymaps:ZONE or watttime:REGION."
 
 
 @app.command()
@@ -29,14 +29,11 @@ def show(
 
 
 @app.command("list")
-def list_sources() -> None:
-    """List the built-in zones and the live services."""
-    from lowtide_core.grid.services import SERVICES
-    from lowtide_profiles.grids import home_time_zone, open_signal
-    from lowtide_profiles.typical import typical_zones
+def list_sources(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A country or region, by id or name.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every zone, also those with only a yearly mean.")] = False,
+) -> None:
+    """List the zones that have typical hours and the live services, or find a zone."""
+    from lowtide.cli.grid_view import list_lines
 
-    for zone in typical_zones():
-        signal = open_signal(zone)
-        print(f"{zone:18}typical, {signal.info.basis}, {home_time_zone(signal)}")
-    for name in SERVICES.built_in():
-        print(f"{name:18}live, from {SERVICES.load(name).title}")
+    print(*list_lines(name, every=every), sep="\n")

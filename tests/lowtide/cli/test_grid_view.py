@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from lowtide.cli.grid_view import view_grid, view_lines
+from lowtide.cli.grid_view import list_lines, view_grid, view_lines
 from lowtide_core.errors import Failed, Refused
 from tests.support import lowtide, sample
 from tests.support.grid_services import serving
@@ -44,6 +44,28 @@ def test_the_command_prints_json_and_refuses_a_time_outside_the_trace(tmp_path):
     refused = lowtide("grid", "show", path, "--at", "2024-01-01T01:00Z")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "own.csv has no value for 2024-01-01T01:00Z" in refused.stderr
+
+
+def test_a_yearly_mean_is_shown_as_one_value_with_no_cleanest_hour():
+    value, note = view_lines(view_grid("NO", None, "2024-07-01", None))
+    assert value.startswith("33.00 g/kWh") and "no day shape" in note
+
+
+def test_the_list_fits_a_screen_and_finds_the_rest():
+    listed = lowtide("grid", "list").stdout
+    assert len(listed.splitlines()) < 40 and "Great Britain" in listed and "neso" in listed and "Kenya" not in listed
+    assert lowtide("grid", "list", "kenya").stdout.split()[-7:] == [
+        "KE",
+        "yearly",
+        "mean",
+        "95",
+        "life-cycle",
+        "Africa/Nairobi",
+        "Kenya",
+    ]
+    assert "Kenya" in "".join(list_lines(None, every=True))
+    with pytest.raises(Refused, match="Did you mean 'KE'"):
+        list(list_lines("Kneya"))
 
 
 def test_a_service_shows_the_present_and_its_archive_and_fails_when_down(monkeypatch, tmp_path):
