@@ -22,6 +22,7 @@ class EstimateSender:
         self._valid_until = 0
         self._confirmed_until = 0  # the coordinator holds estimates up to here that still stand
         self._renewed_for = -1
+        self._forecast = range(0)  # the rounds for which the grid's present forecast stands
         self.reset()
 
     def reset(self) -> None:
@@ -35,6 +36,10 @@ class EstimateSender:
         if (intensity := self._device.intensity(run.config)) is not ledger.accountant.intensity:  # its hours changed
             ledger.accountant = replace(ledger.accountant, intensity=intensity)
             self._confirmed_until, self.details = 0, self._details()
+        # Only a round that it has heard of counts: as it wakes, the coordinator may still be in an earlier one.
+        forecast = intensity.forecast_rounds(min(run.round, run.config.rounds - 1))
+        if (forecast := range(forecast.start, min(forecast.stop, run.config.rounds))) != self._forecast:
+            self._confirmed_until, self._forecast = 0, forecast
         estimates = self._estimate(max(run.round, self._confirmed_until), self._renewed_for)
         if estimates.grams or estimates.valid_until != self._valid_until:
             self.estimates, self._valid_until = estimates, estimates.valid_until
@@ -51,8 +56,9 @@ class EstimateSender:
             steady = device.signal.info.origin != "service" and not device.unavailable_reason()
             self._confirmed_until = end if complete and steady else 0
             self.estimates = self.details = None
-        running_out = self._valid_until <= instructions.round + config.horizon and self._valid_until < config.rounds
-        if renewing := running_out and self._renewed_for < instructions.round:
+        running_out = self._valid_until < min(instructions.round + config.horizon + 1, self._forecast.stop)
+        superseded = self._forecast.stop <= instructions.round < config.rounds
+        if renewing := superseded or (running_out and self._renewed_for < instructions.round):
             self.renew()
         return renewing
 
@@ -60,8 +66,8 @@ class EstimateSender:
         """A training's energy times the mean forecast over the device's hours (Gao et al.), for each round."""
         device, config, measured = self._device, self._run.config, self._state.measured
         joules = device.estimator.expected(self.work_size, measured).joules or 0.0
-        end = min(config.rounds, reached + 2 * config.horizon + config.lookahead)
-        rates = [self._ledger.accountant.intensity.forecast(round) for round in range(first, end)]
+        end = min(config.rounds, min(reached + 2 * config.horizon, self._forecast.stop) + config.lookahead)
+        rates = [self._ledger.accountant.intensity.forecast(round, self._run.round) for round in range(first, end)]
         grams = [units.grams(joules, rate) if rate < math.inf else rate for rate in rates]
         valid_until = end if end == config.rounds else end - config.lookahead
         valid_until = min(valid_until, next((first + i for i, rate in enumerate(rates) if math.isnan(rate)), end))
@@ -69,7 +75,11 @@ class EstimateSender:
             grams, valid_until = [math.inf] * len(grams), 0
         elif device.estimator.is_provisional(self.work_size, measured):
             valid_until = 0
-        return Estimates(first, max(valid_until, reached + 1), struct.pack(f"<{len(grams)}d", *grams))
+        valid_until = min(max(valid_until, reached + 1), self._forecast.stop)
+        awaits_forecast = valid_until == self._forecast.stop < config.rounds
+        return Estimates(
+            first, valid_until, struct.pack(f"<{len(grams)}d", *grams), awaits_forecast, self._forecast.start
+        )
 
     def _details(self) -> Details | None:
         device, estimator = self._device, self._device.estimator

@@ -10,14 +10,21 @@ _UNITS_S = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S, "w": 7 * DAY_S}
 
 @dataclass(frozen=True)
 class GridClock:
-    """Maps rounds to stretches of grid time, so that a run can cover 100 days in minutes."""
+    """Maps rounds to stretches of grid time, so that a run can cover 100 days in minutes.
+
+    It also says how much of that time a forecast may know; see past_forecast.py.
+    """
 
     start: float  # seconds since 1970, UTC
     round_s: float
     wall: bool = False  # whether rounds really last that long
+    forecast_every: int = 32  # rounds, for a trace that is forecast from its past
+    plans_ahead: bool = False  # whether the strategy reads the forecasts of later rounds
+    foresight: bool = False  # whether a trace is its own forecast by default, as in a run that release 0.1.0 began
 
     def __post_init__(self) -> None:
         require(0 < self.round_s <= 366 * DAY_S, "A round lasts more than no time, and a year at most.")
+        require(self.forecast_every > 0, "A forecast lasts at least one round.")
 
     def stretch(self, round: int, rounds: int = 1) -> tuple[float, float]:
         return self.start + round * self.round_s, self.start + (round + rounds) * self.round_s

@@ -2,18 +2,22 @@ import math
 import weakref
 from collections.abc import Callable
 from datetime import datetime
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 from zoneinfo import ZoneInfo
 
 from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.grid.clock import GridClock, time_zone
+from lowtide_core.grid.past_forecast import PastForecastTrace, as_forecast_in_run
 from lowtide_core.grid.signal import Signal, Uncovered
+from lowtide_core.limits import MAX_ROUNDS
 
 ALL_HOURS = tuple(range(24))
 _CACHED_ROUNDS = 4096
 
 Span = tuple[float, float]
 Hours = tuple[int, ...]  # of the local day
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class RoundIntensity:
@@ -22,10 +26,14 @@ class RoundIntensity:
     _shared: ClassVar[weakref.WeakValueDictionary[object, "RoundIntensity"]] = weakref.WeakValueDictionary()
 
     def __init__(self, signal: Signal, clock: GridClock, zone: ZoneInfo, hours: Hours, cleanest_hour: bool) -> None:
-        self.signal, self.clock, self._zone = signal, clock, zone
+        self._source = signal  # held, since `of` knows it by its id
+        self.signal, self.clock, self._zone = as_forecast_in_run(signal, clock), clock, zone
+        self._past = self.signal if isinstance(self.signal, PastForecastTrace) else None
         self._hours, self._cleanest_hour = frozenset(hours), cleanest_hour
         self._fixed = signal.info.origin != "service"
-        self._forecasts: dict[int, float] = {}
+        self._spans: dict[int, list[Span]] = {}
+        self._forecast_starts: dict[int, int] = {}
+        self._forecasts: dict[tuple[int, int], float] = {}  # by round, and the round in which it was made
         self._actuals: dict[int, float] = {}
         self._whole_rounds: dict[int, float] = {}
 
@@ -38,32 +46,29 @@ class RoundIntensity:
             shared = cls._shared[key] = cls(signal, clock, time_zone(zone), hours, cleanest_hour)
         return shared
 
+    def forecast_rounds(self, round: int) -> range:
+        """The rounds that share this round's forecast. That is all of them, unless it is made from a trace's past."""
+        return range(MAX_ROUNDS + 1) if self._past is None else self._past.forecast_rounds(self.clock, round)
+
     def window(self, round: int) -> list[Span]:
         """The hours of the round in which the device would work. Empty if it is unavailable."""
-        start, end = self.clock.stretch(round)
-        hours: list[tuple[int, Span]] = []
-        while start < end:
-            local = datetime.fromtimestamp(start, self._zone)
-            stop = min(end, math.floor(start) + HOUR_S - 60 * local.minute - local.second)
-            hours.append((local.hour, (start, stop)))
-            start = stop
-        spans = [span for hour, span in hours if hour in self._hours]
-        if not spans and self.clock.round_s >= DAY_S:  # a change of the clocks skipped its only hour
-            spans = [span for hour, span in hours if (hour - 1) % 24 in self._hours]
-        if self._cleanest_hour and spans:
-            return [min(spans, key=lambda span: self.signal.forecast(*span))]
-        return spans
+        return self._window(round, self._made_in(round))
 
-    def forecast(self, round: int) -> float:
-        """g/kWh over the window: infinite if there is none, NaN if the forecast does not reach it."""
-        if (known := self._forecasts.get(round)) is not None:
+    def forecast(self, round: int, as_of: int | None = None) -> float:
+        """g/kWh over the window: infinite if there is none, NaN if the forecast does not reach it.
+
+        `as_of` is the round in which it is asked, by default that same round.
+        """
+        key = round, self._made_in(round if as_of is None else as_of)
+        if (known := self._forecasts.get(key)) is not None:
             return known
         try:
-            spans = self.window(round)
-            value = _mean(self.signal.forecast, spans) if spans else math.inf
+            if (spans := self._window(*key)) and self._past is not None:
+                self.actual(round)  # work that the ledger could not price is not offered
+            value = _mean(self._look_up(key[1]), spans) if spans else math.inf
         except Uncovered:
             return math.nan
-        return self._cache(self._forecasts, round, value)
+        return self._cache(self._forecasts, key, value)
 
     def actual(self, round: int) -> float:
         """g/kWh over the window, or over the round if there is none. Raises Uncovered."""
@@ -81,11 +86,42 @@ class RoundIntensity:
             total += known
         return total / rounds
 
-    def _cache(self, cache: dict[int, float], round: int, value: float) -> float:
+    def _made_in(self, round: int) -> int:
+        if self._past is None:
+            return 0
+        if (known := self._forecast_starts.get(round)) is None:
+            known = self._cache(self._forecast_starts, round, self.forecast_rounds(round).start)
+        return known
+
+    def _look_up(self, made_in: int) -> Callable[[float, float], float]:
+        return self.signal.forecast if self._past is None else self._past.made_at(self.clock.stretch(made_in)[0]).mean
+
+    def _window(self, round: int, made_in: int) -> list[Span]:
+        if (spans := self._spans.get(round)) is None:
+            spans = self._cache(self._spans, round, self._own_hours(round))
+        if self._cleanest_hour and spans:
+            forecast = self._look_up(made_in)
+            return [min(spans, key=lambda span: forecast(*span))]
+        return spans
+
+    def _own_hours(self, round: int) -> list[Span]:
+        start, end = self.clock.stretch(round)
+        hours: list[tuple[int, Span]] = []
+        while start < end:
+            local = datetime.fromtimestamp(start, self._zone)
+            stop = min(end, math.floor(start) + HOUR_S - 60 * local.minute - local.second)
+            hours.append((local.hour, (start, stop)))
+            start = stop
+        spans = [span for hour, span in hours if hour in self._hours]
+        if not spans and self.clock.round_s >= DAY_S:  # a change of the clocks skipped its only hour
+            spans = [span for hour, span in hours if (hour - 1) % 24 in self._hours]
+        return spans
+
+    def _cache(self, cache: dict[K, V], key: K, value: V) -> V:
         if self._fixed:
             if len(cache) >= _CACHED_ROUNDS:
                 cache.clear()
-            cache[round] = value
+            cache[key] = value
         return value
 
 

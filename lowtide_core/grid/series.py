@@ -101,6 +101,7 @@ class Trace:
     info: SignalInfo
     actuals: Series
     forecasts: Series
+    short_range: bool = False  # each forecast was made shortly before its time, so nobody may plan far ahead on them
     stale = ""
 
     def actual(self, start: float, end: float) -> float:

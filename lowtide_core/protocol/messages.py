@@ -111,6 +111,8 @@ class Estimates:
     first: int
     valid_until: int
     grams: bytes
+    awaits_forecast: bool = False  # they cannot be renewed before round `valid_until` opens
+    made_in: int = 0  # the round whose forecast they rest on, where a trace is forecast from its past
 
     def __post_init__(self) -> None:
         require(self.first >= 0, "rounds count from 0")

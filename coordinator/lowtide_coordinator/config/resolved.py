@@ -73,9 +73,10 @@ class ResolvedExperiment:
         joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.phi
         return Cost(joules, 0.0, "modelled", "a device's energy over phi", "the server, with its PUE")
 
-    def started_at(self, start: float) -> Self:
+    def started_at(self, start: float, *, foresight: bool = False) -> Self:
         """The same, for a run whose clock has already been started."""
-        return replace(self, config=replace(self.config, clock=replace(self.config.clock, start=start)))
+        clock = replace(self.config.clock, start=start, foresight=foresight)
+        return replace(self, config=replace(self.config, clock=clock))
 
 
 def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
@@ -89,6 +90,8 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
 
     signals = open_signals([*(() if policy.real_devices else fleet.grids), experiment.server_grid], fleet.basis)
     clock = _clock(experiment, next(iter(signals.values())), policy)
+    plans_ahead = strategy.lookahead(selection, rounds) > 0
+    clock = replace(clock, forecast_every=experiment.timing.horizon, plans_ahead=plans_ahead)
     for signal in signals.values():
         _check_coverage(signal, clock, rounds)
 

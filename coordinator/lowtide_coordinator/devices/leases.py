@@ -27,7 +27,8 @@ class LeasePolicy:
             return None
         until = self.needed_in(device, max(number, progress.assigned_round + 1))
         if device.valid_until < config.rounds:  # it must renew its estimates well before they run out
-            until = min(until, max(device.valid_until - config.horizon, number + 1))
+            margin = 0 if device.estimates and device.estimates.awaits_forecast else config.horizon
+            until = min(until, max(device.valid_until - margin, number + 1))
         until = min(until, number + config.horizon + 1)
         if until <= number and progress.selected is not None:
             return None

@@ -79,7 +79,8 @@ class Planner:
         available = [d.device_index for d, g in zip(devices, grams, strict=True) if math.isfinite(g) and d.active]
         run, history = (experiment.rounds, experiment.seed, experiment.selection), (tuple(times), frozenset(previous))
         validation = self.progress.validation
-        return FleetView(round, *run, available, grams, *history, devices, validation, state, self._traffic)
+        anew = any(device.estimates.made_in == round for device in devices if device.estimates)
+        return FleetView(round, *run, available, grams, *history, devices, validation, state, self._traffic, anew)
 
     def _ask_strategy(self, fleet: FleetView) -> tuple[tuple[int, ...], StrategyState]:
         fleet = replace(fleet, memory={key: list(values) for key, values in fleet.memory.items()})

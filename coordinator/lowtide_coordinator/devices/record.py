@@ -155,7 +155,7 @@ class DeviceRecord:
             if old is None or not old.first <= round <= new.first <= old.first + len(self._grams):
                 return
             kept = old.grams[8 * (round - old.first) : 8 * (new.first - old.first)]
-        self.estimates = Estimates(round, new.valid_until, kept + new.grams[8 * max(0, round - new.first) :])
+        self.estimates = replace(new, first=round, grams=kept + new.grams[8 * max(0, round - new.first) :])
         self._index_estimates()
 
     def _count_training(self) -> None:

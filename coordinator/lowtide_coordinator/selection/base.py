@@ -56,6 +56,7 @@ class FleetView:
     validation: Sequence[float] = ()  # the latest accuracies on the validation set, oldest first
     memory: StrategyState = field(default_factory=dict)  # the strategy's own notes, kept from round to round
     traffic: Traffic | None = None
+    new_forecast: bool = False  # whether a trace has been forecast anew, from its past, for this round
 
     @property
     def size(self) -> int:

@@ -32,7 +32,7 @@ class Planned(Strategy):
         return min(rounds, _MOST_ROUNDS) - 1
 
     def select(self, fleet: FleetView) -> list[int]:
-        if not _plan_holds(fleet):
+        if fleet.new_forecast or not _plan_holds(fleet):
             _make_plan(fleet)
         chosen, memory = _next_turns(fleet), fleet.memory
         memory["turns"] = memory["turns"][fleet.per_round :]

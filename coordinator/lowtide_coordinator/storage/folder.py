@@ -39,7 +39,8 @@ class RunFolder:
         if store.format == 1:
             upgrade_blobs(self.blobs, resolved.workload.spec)
             upgrade_tables(store.database, "main")
-        self.resolved = resolved.started_at(store.description().clock_start)
+        begun = store.description()
+        self.resolved = resolved.started_at(begun.clock_start, foresight=begun.format == 1)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)

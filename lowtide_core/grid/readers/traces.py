@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lowtide_core.errors import Refused, require
+from lowtide_core.grid.past_forecast import DESCRIPTION, PastForecastTrace
 from lowtide_core.grid.readers.columns import read_intensities
 from lowtide_core.grid.readers.sheet import read_sheet, read_text
 from lowtide_core.grid.series import Readings, Trace, join
@@ -47,9 +48,13 @@ def read_trace(source: SignalSpec) -> Trace:
         time_zone=source.tz if "/" in (source.tz or "") else None,
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
     )
-    if not forecasts:
-        return Trace(info, actuals, actuals)
-    return Trace(replace(info, forecast="the one recorded in it"), actuals, join(f"The forecast in {label}", forecasts))
+    by_default = source.forecast is None
+    if forecasts:
+        said = "the one recorded in it" + f", or for a strategy that plans ahead {DESCRIPTION}" * by_default
+        return Trace(replace(info, forecast=said), actuals, join(f"The forecast in {label}", forecasts), by_default)
+    if by_default:
+        return PastForecastTrace(replace(info, forecast=DESCRIPTION), actuals, actuals)
+    return Trace(info, actuals, actuals)
 
 
 def _read_reply(file: str, text: str, source: SignalSpec) -> Readings:

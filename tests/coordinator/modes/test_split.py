@@ -92,7 +92,8 @@ def test_devices_on_different_grids_take_different_cuts_in_one_round(tmp_path):
 
 
 def test_the_moving_cut_follows_the_grid_and_beats_every_fixed_one_as_advised(tmp_path):
-    settings = SPLIT | EVEN_CONFIG | {"fleet.grids": [daily(tmp_path / "grid.csv", "g/kWh", [20, 600, 50, 900])]}
+    grid = daily(tmp_path / "grid.csv", "g/kWh", [20, 600, 50, 900])
+    settings = SPLIT | EVEN_CONFIG | {"fleet.grids": [f"{grid}#forecast=actual"]}
 
     def grams(cut):
         summary = run_tiny(tmp_path / str(cut), settings | {"split.cut": cut}, "dry-run")

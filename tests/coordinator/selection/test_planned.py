@@ -155,7 +155,7 @@ def test_traffic_can_outweigh_cheaper_training(count_traffic, up, down, chosen):
         return Device([joules * 500 / 3.6e6], Details("", joules, 1, link, "", "", ()))
 
     devices = [sharing(1, Link("own", up, down)), sharing(2, Link("wifi", 100, 100))]
-    server = SimpleNamespace(pue=1.5, intensity=SimpleNamespace(forecast=lambda round: 500.0))
+    server = SimpleNamespace(pue=1.5, intensity=SimpleNamespace(forecast=lambda round, as_of: 500.0))
     settings = Selection(per_round=1, min_selections=0, count_traffic=count_traffic)
     assert schedule(devices, settings, traffic=Traffic(1000, 1000, server)) == [[chosen]]
 

@@ -64,4 +64,4 @@ def test_every_reply_gives_its_spot_values_or_a_refusal():
                 expected = (values.get("actual", values["forecast"]), values["forecast"])
             else:
                 expected = (spot.get("carbonIntensity") or spot.get("value", 870) * 0.45359237,) * 2
-            assert (signal.actual(at, at), signal.forecast(at, at)) == pytest.approx(expected), path.name
+            assert (signal.actual(at, at), signal.forecasts.mean(at, at)) == pytest.approx(expected), path.name

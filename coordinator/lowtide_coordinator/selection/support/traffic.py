@@ -22,7 +22,8 @@ def outlay_grams(fleet: FleetView, estimates: Floats) -> Floats:
     upload_ratios, download_joules = np.full(fleet.size, np.median(uploads)), np.full(fleet.size, np.median(downloads))
     upload_ratios[list(sharing)], download_joules[list(sharing)] = uploads, downloads
 
-    rates = np.array([traffic.server.intensity.forecast(fleet.round + ahead) for ahead in range(estimates.shape[1])])
+    rounds = range(fleet.round, fleet.round + estimates.shape[1])
+    rates = np.array([traffic.server.intensity.forecast(round, fleet.round) for round in rounds])
     known = np.isfinite(rates)
     rates[~known] = rates[known].mean() if known.any() else 0.0
     return estimates * (1 + upload_ratios[:, None]) + np.outer(download_joules, rates) * units.grams(1, 1)
