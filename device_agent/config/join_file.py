@@ -19,10 +19,10 @@ from lowtide_core.settings import parse_file, read_toml
 from lowtide_profiles.grids import GridOrName
 from lowtide_profiles.library import ProfileOrName
 from lowtide_profiles.links import load_link
+from lowtide_profiles.typical import WORLD
 
 FORMAT = 1
 MAX_JOIN_FILE_BYTES = 64 << 20
-DEFAULT_GRID = "AU-NSW"
 SUSPEND_METHODS = ("never", "rtcwake", "wakealarm")
 
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9A-Fa-f.:]*:[0-9A-Fa-f.]*:[0-9A-Fa-f.:]*(%\w+)?", re.ASCII)
@@ -40,7 +40,7 @@ class JoinFile:
     token: str = field(repr=False)
     authority: str = field(repr=False)  # the testbed's certificate, as PEM
     keepalive_s: int = 60
-    grid: GridOrName = DEFAULT_GRID
+    grid: GridOrName = WORLD  # `lowtide enroll` writes the testbed's
     timezone: str | None = None  # default: the grid's own, or else UTC
     hours: str = "all"  # local, such as "22-6,12"; or "learn"
     require_charging: bool = False

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowtide.config.defaults import resolve
 from lowtide.config.experiment_file import read_settings
@@ -12,14 +14,17 @@ from lowtide.runner.handle import Observer, RunHandle, open_run
 from lowtide.runner.live import coordinate
 from lowtide.runner.runs import default_folder
 from lowtide.testbed.folder import Testbed
+from lowtide.testbed.grid import DefaultGrid
 from lowtide_coordinator.config.experiment import Experiment
-from lowtide_coordinator.config.resolved import prepare
+from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
+from lowtide_coordinator.storage.description import changed_settings
 from lowtide_coordinator.storage.record import Record
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.errors import Refused, require
+from lowtide_core.grid.spec import SignalSpec
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.policy import TESTBED
-from lowtide_core.settings import TomlTable, merged
+from lowtide_core.settings import TomlTable, as_table, merged
 
 
 def run_on_testbed(
@@ -41,28 +46,63 @@ def run_on_testbed(
         asyncio.run(coordinate(handle, endpoint, devices))
 
     with testbed.sole("coordinator"):
-        experiment, out = _find_run(testbed, source, read_settings(source, settings), out)
-        return open_run(prepare(experiment, TESTBED), out, observer, drive), out
+        table = read_settings(source, settings)
+        experiment, out, grid = _find_begun_run(testbed, source, table, out) or _new_run(testbed, source, table, out)
+        if grid is not None:
+            observer.notice(f"The server's grid is {grid}. The setting server.grid names another.")
+        return open_run(_prepare(testbed, experiment), out, observer, drive), out
 
 
-def _find_run(
-    testbed: Testbed, source: str | Path | None, table: TomlTable, out: Path | None
-) -> tuple[Experiment, Path]:
-    """A run keeps the size that it began with, so enrolling or revoking does not stop it from being resumed."""
+class _Run(NamedTuple):
+    experiment: Experiment
+    folder: Path
+    grid: DefaultGrid | None  # the server's, unless the experiment names it
 
-    def folder_for(experiment: Experiment) -> Path:
-        return out or default_folder(testbed.path / "runs", source, experiment, TESTBED)
 
-    if (begun := out or testbed.latest_run()) is not None:
+def _new_run(testbed: Testbed, source: str | Path | None, table: TomlTable, out: Path | None) -> _Run:
+    """A grid that the experiment gives the fleet is also the server's, unless the testbed was told its own."""
+    grid = testbed.grid()
+    named = _is_set(table, "server", "grid") or (grid.guessed and _is_set(table, "fleet", "grids"))
+    defaults = {"fleet": {"grids": [grid.source]}, "server": {} if named else {"grid": grid.source}}
+    experiment = resolve(merged(defaults, table), len(testbed.devices()))
+    return _Run(experiment, out or _default_folder(testbed, source, experiment), None if named else grid)
+
+
+def _find_begun_run(testbed: Testbed, source: str | Path | None, table: TomlTable, out: Path | None) -> _Run | None:
+    """A run keeps the size and the grids that it began with, whatever has happened to the testbed since."""
+    for begun in [out] if out else filter(None, [testbed.latest_run(), *sorted((testbed.path / "runs").glob("*"))]):
         with contextlib.suppress(Refused), Record.open(begun) as record:
+            if out is None and record.value("exported"):
+                continue
             stored = record.description()
-            size, per_round = stored.experiment["fleet"]["devices"], stored.experiment["selection"]["per_round"]
-            earlier = stored.format == 1 and per_round == min(4, size)  # its default on a testbed
-            experiment = resolve(merged({"selection": {"per_round": per_round}} if earlier else {}, table), size)
-            if (folder := folder_for(experiment)).resolve() == begun.resolve():
-                return experiment, folder
-    experiment = resolve(table, len(testbed.devices()))
-    return experiment, folder_for(experiment)
+            fleet, server, selection = (stored.experiment[key] for key in ("fleet", "server", "selection"))
+            kept: TomlTable = {"fleet": {"grids": fleet["grids"]}, "server": {"grid": server["grid"]}}
+            if stored.format == 1 and selection["per_round"] == min(4, fleet["devices"]):  # its default on a testbed
+                kept["selection"] = {"per_round": selection["per_round"]}
+            experiment = resolve(merged(kept, table), fleet["devices"])
+            if changed_settings(stored, as_table(experiment), TESTBED.kind):
+                continue
+            if (folder := out or _default_folder(testbed, source, experiment)).resolve() == begun.resolve():
+                grid = DefaultGrid(experiment.server_grid, "which the run began with")
+                return _Run(experiment, folder, None if _is_set(table, "server", "grid") else grid)
+    return None
+
+
+def _prepare(testbed: Testbed, experiment: Experiment) -> ResolvedExperiment:
+    """If the folder has moved since the run began, its trace is read where it is now. The run checks its hash."""
+    source, own = experiment.server_grid, os.path.normpath(str(testbed.settings.grid))
+    if not str(source).endswith(os.sep + own) or SignalSpec.parse(str(source)).files():
+        return prepare(experiment, TESTBED)
+    moved = prepare(replace(experiment, server=replace(experiment.server, grid=testbed.grid().source)), TESTBED)
+    return replace(moved, experiment=experiment, signals={source: moved.signals[moved.experiment.server_grid]})
+
+
+def _default_folder(testbed: Testbed, source: str | Path | None, experiment: Experiment) -> Path:
+    return default_folder(testbed.path / "runs", source, experiment, TESTBED)
+
+
+def _is_set(table: TomlTable, section: str, key: str) -> bool:
+    return isinstance(table.get(section), dict) and key in table[section]
 
 
 def _awaited(experiment: Experiment, enrolled: int) -> str:

@@ -11,16 +11,15 @@ from device_agent.config import attachments
 from device_agent.config.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, read_join_file
 from device_agent.meters.support.factory import check_meter
 from lowtide.testbed.folder import Testbed
+from lowtide.testbed.grid import check_source, plan_copies
 from lowtide_broker.access import new_token
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import FileRef, map_files
 from lowtide_core.files import read_bytes, write_atomically
 from lowtide_core.grid.readers.demand_response import read_schedule
 from lowtide_core.grid.readers.power import read_series
-from lowtide_core.grid.spec import SignalSpec
 from lowtide_core.limits import MAX_DEVICES
 from lowtide_core.protocol.topics import METER_SUFFIX, metered_device
-from lowtide_profiles.grids import open_service, open_signal
 from lowtide_profiles.library import load_profile
 
 _HEADING = "# A Lowtide join file. Whoever can read it can pose as this device. Start it with: lowtide agent FILE\n"
@@ -29,6 +28,9 @@ _HEADING = "# A Lowtide join file. Whoever can read it can pose as this device. 
 def enroll(testbed: Testbed, name: str, out: Path, options: Mapping[str, Any], *, again: bool = False) -> JoinFile:
     """`options` are keys of the join file. `again` gives an enrolled device a new token, and voids its old one."""
     settings = testbed.settings
+    if "grid" not in options and metered_device(name) is None:
+        grid = testbed.grid()
+        options = {"grid": str(grid.source), "timezone": grid.time_zone, **options}
     broker = settings.host, settings.port, new_token(), testbed.authority_pem, settings.keepalive_s
     join = JoinFile(FORMAT, name, *broker, **options)
     _check_sources(join)
@@ -77,8 +79,7 @@ def _is_for(path: Path, join: JoinFile) -> bool:
 
 def _check_sources(join: JoinFile) -> None:
     """A mistake is cheaper to mend here than on the device."""
-    if open_service(join.grid) is None:  # a service is for the device to ask
-        open_signal(join.grid)
+    check_source(join.grid)
     readers: tuple[Callable[[str], object], ...] = (check_meter, load_profile, read_series, read_schedule)
     for read, text in zip(readers, (join.meter, join.profile, join.production, join.demand_response), strict=True):
         if text is not None:
@@ -92,12 +93,10 @@ def _with_attachments(join: JoinFile) -> JoinFile:
     def attach(key: str, ref: FileRef, text: str) -> str:
         if not ref.attached or ref.is_path(text) is False:
             return text
-        source = SignalSpec.parse(text)
-        files = source.files()
-        for index, file in enumerate(files):
-            name = file.name if len(files) == 1 else f"{index:04}-{file.name}"
-            attached[f"{key}/{name}"] = attachments.pack(read_bytes(file, attachments.MAX_ATTACHMENT_BYTES))
-        return f"{key}/{files[0].name if len(files) == 1 else '*'}{text.removeprefix(source.name)}"
+        copied, copies = plan_copies(key, text)
+        for name, file in copies.items():
+            attached[name] = attachments.pack(read_bytes(file, attachments.MAX_ATTACHMENT_BYTES))
+        return copied
 
     return replace(JoinFile(**map_files(vars(join), JoinFile, attach)), attached=attached)
 

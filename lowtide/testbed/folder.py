@@ -2,28 +2,33 @@ import contextlib
 import ipaddress
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 import tomli_w
 
+from device_agent.config.attachments import MAX_ATTACHMENT_BYTES
 from device_agent.config.join_file import check_broker
+from lowtide.testbed.grid import DefaultGrid, check_source, guess_grid, machine_time_zone, plan_copies
 from lowtide_broker.access import SERVER_USERS, Tokens
 from lowtide_broker.accounts import Accounts
 from lowtide_core.data.readers.listing import counting_order
 from lowtide_core.errors import Refused, require
-from lowtide_core.files import write_atomically
+from lowtide_core.file_ref import anchor_paths
+from lowtide_core.files import read_bytes, write_atomically
 from lowtide_core.locks import is_locked, locked
 from lowtide_core.mqtt.connection import Endpoint, trusting
 from lowtide_core.protocol.topics import metered_device
 from lowtide_core.settings import parse_file, read_toml
+from lowtide_profiles.grids import GridOrName, is_file_source
 
 FORMAT = 1
 
 _SETTINGS = "testbed.toml"
 _AUTHORITY = "authority.pem"
 _PRIVATE = "private"
+_GRID = "grid"
 _TURN_S = 30.0
 
 Role = Literal["broker", "coordinator"]
@@ -38,6 +43,7 @@ class Settings:
     port: int
     keepalive_s: int = 60
     listen: str | None = None
+    grid: GridOrName | float | None = None  # a path is relative to the folder. Default: from the machine's time zone
 
     def __post_init__(self) -> None:
         for host in (self.host, self.listen or self.host):
@@ -66,15 +72,25 @@ class Testbed:
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> Self:
+        """A trace that `settings.grid` names, from the current folder, is copied in."""
         from lowtide_broker.certificates import issue
 
         require(not (path / _SETTINGS).exists(), f"{path} is a testbed already. To move its broker, edit {_SETTINGS}.")
-        for name in (_AUTHORITY, _PRIVATE):
+        copies: dict[str, Path] = {}
+        if settings.grid is not None:
+            check_source(settings.grid)
+            if is_file_source(settings.grid):
+                copied, copies = plan_copies(_GRID, str(settings.grid))
+                settings = replace(settings, grid=copied)
+        for name in (_AUTHORITY, _PRIVATE, *[_GRID] * bool(copies)):
             require(not (path / name).exists(), f"{path} already holds a '{name}'. Choose another folder.")
         testbed, certificates, tokens = cls(path, settings), issue(), Tokens.issue(SERVER_USERS).tokens
         written = {key: value for key, value in asdict(settings).items() if value is not None}
         try:
             testbed.private.mkdir(parents=True, mode=0o700)
+            for name, original in copies.items():
+                (path / _GRID).mkdir(exist_ok=True)
+                write_atomically(path / name, read_bytes(original, MAX_ATTACHMENT_BYTES), durable=True)
             _write(testbed.private / ".gitignore", "*\n")
             _write(testbed.broker_pem, certificates.broker_pem)
             for name, token in tokens.items():
@@ -111,6 +127,12 @@ class Testbed:
     def accounts(self) -> Accounts:
         return Accounts(self.private / "accounts")
 
+    def grid(self) -> DefaultGrid:
+        if self.settings.grid is None:
+            return guess_grid(machine_time_zone())
+        anchored = anchor_paths({"grid": self.settings.grid}, Settings, self.path.resolve())
+        return DefaultGrid(anchored["grid"], f"as {self.path / _SETTINGS} says")
+
     def enrolled(self) -> list[str]:
         """Devices and their companions, with pi-2 before pi-10. A device's index follows this order."""
         return sorted((name for name in self.accounts.digests() if name not in SERVER_USERS), key=counting_order)
@@ -141,10 +163,13 @@ class Testbed:
 
     def latest_run(self) -> Path | None:
         pointer = self.private / "latest-run"
-        return Path(os.fsdecode(pointer.read_bytes())) if pointer.exists() else None
+        return self.path.resolve() / os.fsdecode(pointer.read_bytes()) if pointer.exists() else None
 
     def note_run(self, folder: Path) -> None:
-        write_atomically(self.private / "latest-run", os.fsencode(folder.resolve()), durable=True)
+        """A run inside the testbed is noted by its relative path, so that the folder may move."""
+        folder, home = folder.resolve(), self.path.resolve()
+        noted = folder.relative_to(home) if folder.is_relative_to(home) else folder
+        write_atomically(self.private / "latest-run", os.fsencode(noted), durable=True)
 
 
 def _write(path: Path, text: str, mode: int = 0o600) -> None:

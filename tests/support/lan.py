@@ -5,14 +5,18 @@ import queue
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from benchmarks.lan.support import DEVICE, free_port
+from lowtide.runner.handle import Observer
 from lowtide.testbed.broker import serve_broker
+from lowtide.testbed.coordinator import run_on_testbed
 from lowtide.testbed.enrolment import enroll
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
+from lowtide_coordinator.storage.record import Record
 from tests.support import program
 
 PATIENCE_S = 60
@@ -24,6 +28,25 @@ def make_testbed(folder, *devices, host="127.0.0.1", **options):
     for name in devices:
         enroll(testbed, name, folder / f"{name}.join", DEVICE | options)
     return testbed
+
+
+def begin_run(testbed, settings):
+    """Opens or resumes a run, and stops before it connects. Gives its folder, its grids and what it said."""
+    run = SimpleNamespace(said="")
+
+    class Stopping(Observer):
+        def notice(self, text):
+            run.said += text
+
+        def started(self, folder, first_round, rounds):
+            run.folder = folder
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run_on_testbed(testbed, None, settings, None, Stopping())
+    with Record.open(run.folder) as record:
+        run.grids = [grid["label"] for grid in record.description().grids]
+    return run
 
 
 def eventually(condition):

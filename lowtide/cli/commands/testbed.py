@@ -1,5 +1,6 @@
 """The commands of a real LAN: `init`, `enroll`, `revoke`, `broker`, `coordinator` and `status`."""
 
+import contextlib
 import dataclasses
 import json
 import shlex
@@ -11,6 +12,7 @@ import typer
 
 from device_agent.commands.options import HostOption, JsonOption, option
 from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
+from lowtide_core.errors import Refused
 from lowtide_core.exits import say
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 TestbedArgument = Annotated[Path, typer.Argument(metavar="TESTBED", help="The testbed's folder.")]
 DeviceArgument = Annotated[str, typer.Argument(metavar="DEVICE", help="Letters, digits, '_', '.' and '-'.")]
+_SOURCES = "A zone, a service, g/kWh, or a trace file to copy in."
 
 
 def _flag(name: str, text: str) -> Any:
@@ -30,21 +33,25 @@ def init(
     port: Annotated[int, option("N", "The broker's port.")] = 8883,
     listen: Annotated[str | None, option("ADDRESS", "The one interface to listen on. Default: all.")] = None,
     keepalive: Annotated[int, option("SECONDS", "How long a connection may be silent.")] = 60,
+    grid: Annotated[str | None, option("SOURCE", f"{_SOURCES} Default: from this machine's time zone.")] = None,
 ) -> None:
-    """Make a testbed folder: a certificate authority, and the broker's settings."""
+    """Make a testbed folder: a certificate authority, the broker's settings, and the grid."""
     from lowtide.testbed.folder import FORMAT, Settings, Testbed
 
-    Testbed.create(testbed, Settings(FORMAT, host, port, keepalive, listen))
+    taken = Testbed.create(testbed, Settings(FORMAT, host, port, keepalive, listen, grid)).grid()
     folder = shlex.quote(str(testbed))
-    print(f"Made the testbed {testbed}, with its broker at {host}:{port}. Next:")
-    print(f"  lowtide enroll {folder} DEVICE --grid ZONE --out FILE    (for each device)\n  lowtide broker {folder}")
+    print(f"Made the testbed {testbed}, with its broker at {host}:{port}.")
+    print(f"The server's grid, and the default for its devices, is {taken}.")
+    if taken.guessed:
+        print(f'To name it, add a line such as grid = "FR" to {testbed / "testbed.toml"}; see `lowtide grid list`.')
+    print(f"Next:\n  lowtide enroll {folder} DEVICE --out FILE    (for each device)\n  lowtide broker {folder}")
 
 
 def enroll(
     testbed: TestbedArgument,
     device: DeviceArgument,
     out: Annotated[Path | None, option("FILE", "The join file to write. Default: DEVICE.join.")] = None,
-    grid: Annotated[str | None, option("SOURCE", "A zone, a service, g/kWh, or a trace file to copy in.")] = None,
+    grid: Annotated[str | None, option("SOURCE", f"{_SOURCES} Default: the testbed's.")] = None,
     timezone: Annotated[str | None, option("ZONE", "Such as Europe/London. Default: the grid's own.")] = None,
     hours: Annotated[str | None, option("HOURS", "Local hours to train in, such as 22-6,12; or 'learn'.")] = None,
     require_charging: Annotated[bool, _flag("--require-charging", "Train only on a charger.")] = False,
@@ -66,17 +73,23 @@ def enroll(
     given = {key: value for key, value in locals().items() if key not in ("testbed", "device", "out", "replace")}
     from lowtide.testbed import enrolment
     from lowtide.testbed.folder import Testbed
+    from lowtide.testbed.grid import check_source, mismatch
     from lowtide_core.protocol.topics import metered_device
 
     out = out or Path(f"{device}.join")
     options = {key: value for key, value in given.items() if value is not None}
-    join = enrolment.enroll(Testbed.open(testbed), device, out, options, again=replace)
+    opened = Testbed.open(testbed)
+    enrolment.enroll(opened, device, out, options, again=replace)
     command = "agent" if metered_device(device) is None else "meter"
     print(f"Enrolled {device}. Copy {out} to it, keep it private, and run: lowtide {command} {shlex.quote(out.name)}")
     if (measured := metered_device(device)) is not None:
         print(f'The join file of {measured} must say meter = "companion", or its agent be given --meter companion.')
-    if grid is None and command == "agent":
-        say(f"No --grid was given, so {device} is counted on {join.grid}. The join file's `grid` changes that.")
+    elif grid is None:
+        say(f"No --grid was given, so {device} takes the testbed's: {opened.grid()}. Its join file may name another.")
+    else:
+        with contextlib.suppress(Refused):  # a fault in the testbed's own grid is for the coordinator to report
+            if warning := mismatch(check_source(grid), check_source(opened.grid().source)):
+                say(f"Warning: {warning}")
 
 
 def revoke(testbed: TestbedArgument, device: DeviceArgument) -> None:
