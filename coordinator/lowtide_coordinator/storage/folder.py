@@ -43,7 +43,7 @@ class RunFolder:
             resolved = prepare(dataclasses.replace(resolved.experiment, accounting=stored.accounting), resolved.policy)
         if stored.format == 1:
             resolved = with_format_1_scaling(resolved)
-        self.resolved = resolved.started_at(stored.clock_start)
+        self.resolved = resolved.started_at(stored.clock_start, foresight=stored.format == 1)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)
