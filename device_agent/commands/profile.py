@@ -1,4 +1,4 @@
-"""`profile list`, `show`, `record`, `import` and `from-ledger`."""
+"""`profile list`, `show`, `record`, `record-link`, `import` and `from-ledger`."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from device_agent.commands.options import JsonOption, MeterOption, option, print_json
+from device_agent.commands.options import HostOption, JsonOption, MeterOption, option, print_json
 from lowtide_core.errors import require
 from lowtide_core.exits import say
 from lowtide_core.runtime.policy import DRY_RUN
@@ -84,6 +84,29 @@ def record(
     check_destination(out, opened.covers)
     plan = Plan(task_config(dataset, data_dir, model, epochs, batch_size), sizes, repeats, window)
     _print(_save(record_profile(_name(name, out), opened, plan, say), out), as_json)
+
+
+@app.command()
+def record_link(
+    join_file: Annotated[Path, typer.Argument(help="This device's. Its broker must be up, and its agent stopped.")],
+    meter: MeterOption = None,
+    window: Annotated[
+        float, option("SECONDS", "The least length of each of the seven readings.", parser=_positive)
+    ] = 60.0,
+    host: HostOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure what this device's link costs for each MB up, each MB down and each connection."""
+    from device_agent.config.join_file import read_join_file
+    from device_agent.meters import open_meter
+    from device_agent.profiling.link import record_link
+    from device_agent.profiling.traffic import BrokerTraffic
+
+    join = read_join_file(join_file)
+    fit = record_link(join.link, open_meter(meter or join.meter), BrokerTraffic(join.endpoint(host)), window, say)
+    print_json({"coefficients": fit}) if as_json else print(
+        "[coefficients]", *(f"{k} = {v}" for k, v in fit.items()), sep="\n"
+    )
 
 
 @app.command("import")

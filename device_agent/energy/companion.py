@@ -133,7 +133,7 @@ class MeterServer(Machine):
         if cost is None:
             raise Declined(f"{self.port.name} was restarted, or lost touch, during the work")
         self.notify(f"Unknown. {cost.note}" if cost.joules is None else f"{cost.joules:.4g} J in {cost.seconds:.3g} s.")
-        return records.pack(CompanionReading(cost, self._meter.cheap, self._meter.idle_watts))
+        return records.pack(CompanionReading(cost, self._meter.cheap, self._meter.rest_watts))
 
     def _start(self) -> Coroutine[Blob]:
         yield from self._close()  # the device was restarted in the middle of a window

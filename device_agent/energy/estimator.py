@@ -1,9 +1,9 @@
 """Where a device's figure for the energy of its work comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from device_agent.meters.base import Place
+from device_agent.meters import ContinuousMeter, Place
 from device_agent.meters.cpu_time import this_hardware
 from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, WorkSize
@@ -34,6 +34,8 @@ class Reading(Protocol):
 class EnergyEstimator:
     """Gives the energy of a device's work from a recorded profile. MeterEstimator measures it instead."""
 
+    whole_meter: ContinuousMeter | None = None  # one that sees the whole device, and can be read through a run
+
     def __init__(self, name: str, profile: Profile | None) -> None:
         self.name, self.profile = name, profile
         self.sleep_watts = profile.sleep_watts if profile else SLEEP_WATTS
@@ -48,6 +50,9 @@ class EnergyEstimator:
         return power_of(self.profile, table) if self.profile else DevicePower.typical(this_hardware(Place()), table)
 
     def above_idle(self, cost: Cost) -> Cost:
+        if cost.idle_watts and cost.joules is not None:
+            joules = max(0.0, cost.joules - cost.idle_watts * cost.seconds)
+            return replace(cost, joules=joules, covers=f"{cost.covers}, above idle", idle_watts=0.0)
         return above_idle(cost, self.profile) if self.profile else cost
 
     def expected(self, size: WorkSize, measured: Measured | None) -> Cost:
@@ -59,6 +64,6 @@ class EnergyEstimator:
         """Whether `expected` is a guess that the next training will replace."""
         return False
 
-    def reading(self, size: WorkSize, measured: Measured | None) -> Reading | None:
-        """A measurement to take of this work, if one is called for."""
+    def reading(self, size: WorkSize, measured: Measured | None, instead: Reading | None = None) -> Reading | None:
+        """A measurement to take of this work, if one is called for. `instead` replaces the meter's own window."""
         return None

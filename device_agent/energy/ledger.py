@@ -1,13 +1,16 @@
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.runtime.state import RunState
+from lowtide_core.accounting import units
 from lowtide_core.accounting.accountant import CarbonAccountant
 from lowtide_core.accounting.coefficients import load_coefficients
 from lowtide_core.accounting.cost import Cost
 from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Activity, Entry
 from lowtide_core.accounting.link import Direction
+from lowtide_core.grid.signal import Uncovered
 from lowtide_core.protocol import topics
 from lowtide_core.runtime.port import TrafficKind
 from lowtide_profiles.links import load_link
@@ -26,6 +29,10 @@ class DeviceLedger:
         table = load_coefficients(run.config.coefficients)
         self.link = load_link(device.link, run.config.accounting, table)
         self.power = device.power(run.config, table) if run.config.accounting == "physical" else None
+        self.whole_meter = device.estimator.whole_meter if self.power else None
+        if self.power is not None and self.whole_meter is not None:
+            self.power = replace(self.power, metered=True)
+        self.changed = False  # whether the run's state must be saved, although there may be no new row
 
     def as_recorded(self, cost: Cost) -> Cost:
         return cost if self.power is None else self._device.estimator.above_idle(cost)
@@ -38,6 +45,11 @@ class DeviceLedger:
         if self.link.receiver_pays:
             key = f"download {kind if sender == topics.COORDINATOR else 'peer'}"
             self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
+
+    def unrecorded_joules(self) -> float:
+        """Of the traffic that is not yet in a row."""
+        sizes, pue = self._run.unrecorded_bytes.items(), self.accountant.pue
+        return sum(self.link.joules(cast(Direction, key.split()[0]), size, pue) for key, size in sizes)
 
     def record_connection(self) -> None:
         """In the round for which it woke."""
@@ -57,7 +69,8 @@ class DeviceLedger:
         if self.power is None:
             if run.idle_s > 0 and (watts := estimator.idle_watts) is not None:
                 self.record_work(round, "idle", 0, Cost(watts * run.idle_s, run.idle_s, "modelled", estimator.name))
-        elif run.idle_s > 0 and self.power.awake_watts and not self.power.wake_lock:  # it would have suspended
+        elif run.idle_s > 0 and self.power.awake_watts and not (self.power.wake_lock or self.power.metered):
+            # It would have suspended. A meter of the whole device has this in its idle power.
             cost = Cost(self.power.awake_watts * run.idle_s, run.idle_s, "modelled", self.power.hardware)
             self.record_work(round, "wake", 0, cost, "waiting")
         run.unrecorded_bytes, run.idle_s = {}, 0.0
@@ -71,7 +84,22 @@ class DeviceLedger:
                 self.record(self.accountant.sleep(run.accounted_until, before - run.accounted_until, watts))
             run.accounted_until = before
 
+    def record_throughout(self, entry: Entry, seconds: float) -> None:
+        """Prices energy that was drawn all through the last `seconds`, whatever the device's hours."""
+        intensity, end = self.accountant.intensity, self.instant()
+        try:
+            if end is None:
+                rate = intensity.throughout(entry.round)
+            else:
+                entry = replace(entry, start=max(0.0, end - seconds), end=end)
+                rate = intensity.signal.actual(end - seconds, end)
+            self.record(replace(entry, grams=units.grams(entry.joules or 0.0, rate)))
+        except Uncovered as error:
+            self.record(replace(entry, source="unknown", note=str(error)))
+
     def record(self, entry: Entry) -> None:
+        if self._run.tally is not None and (entry.activity in TRANSFERS or entry.detail == CONNECTION):
+            self._run.tally.traffic_joules += entry.joules or 0.0
         self.unsaved.append(entry)
         if self._device.shares_details:
             self._run.entries.append(entry)

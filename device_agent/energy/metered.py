@@ -6,11 +6,14 @@ from typing import Protocol
 
 from device_agent.energy.companion import COMPANION, Companion
 from device_agent.energy.estimator import EnergyEstimator, Measured, Reading
-from device_agent.meters import Meter, MeterLock, Place, Window
+from device_agent.meters import ContinuousMeter, Meter, MeterLock, Place, Window
 from device_agent.meters.cpu_time import CpuTime, assumed_core_watts
 from device_agent.meters.support.factory import open_meter
 from device_agent.meters.support.lock import RETRY_S
-from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost, WorkSize
+from lowtide_core.accounting.power import DevicePower
+from lowtide_core.errors import Refused
 from lowtide_core.runtime.backoff import Backoff
 from lowtide_core.runtime.coroutines import Coroutine, compute, wait
 from lowtide_core.runtime.machine import Machine
@@ -35,15 +38,15 @@ class LocalMeterReader:
     """Reads a meter that is attached to this device."""
 
     def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+        self.meter = meter
         self.name, self.cheap, self.shared_as = meter.name, meter.cheap, meter.shared_as
 
     @property
     def idle_watts(self) -> float | None:
-        return self._meter.idle_watts
+        return self.meter.rest_watts
 
     def start(self, machine: Machine) -> Coroutine[None]:
-        self._window = yield from compute(lambda: Window(self._meter))
+        self._window = yield from compute(lambda: Window(self.meter))
 
     def stop(self, machine: Machine) -> Coroutine[Cost]:
         return (yield from compute(self._window.close))
@@ -72,6 +75,13 @@ class MeterEstimator(EnergyEstimator):
         self._reading: Reading = reader
         self._lock = MeterLock(reader.shared_as)
         self._idle_lock, self._counts_idle = MeterLock(f"idle {reader.shared_as}"), False
+        self._meter = meter = reader.meter if isinstance(reader, LocalMeterReader) else None
+        if isinstance(meter, ContinuousMeter) and meter.scope in WHOLE_DEVICE and meter.cheap:
+            self.whole_meter = meter
+
+    def power(self, table: Coefficients) -> DevicePower:
+        power = super().power(table)
+        return power if self._meter is None else _as_metered(power, self._meter, table)
 
     @property
     def idle_watts(self) -> float | None:
@@ -89,7 +99,7 @@ class MeterEstimator(EnergyEstimator):
         if measured is not None and measured.work_size.model == work_size.model and self._is_ours(measured):
             cost, scale = measured.cost, _work(work_size) / _work(measured.work_size)
             joules, note = (cost.joules or 0.0) * scale, "scaled from the last reading"
-            return Cost(joules, cost.seconds * scale, "modelled", cost.meter, cost.covers, note)
+            return replace(cost, joules=joules, seconds=cost.seconds * scale, source="modelled", note=note)
         if self.profile is not None:
             return self.profile.cost(work_size)
         seconds = _work(work_size) / _GUESSED_MACS_PER_S
@@ -99,10 +109,10 @@ class MeterEstimator(EnergyEstimator):
     def is_provisional(self, work_size: WorkSize, measured: Measured | None) -> bool:
         return measured is None or measured.work_size != work_size or not self._is_ours(measured)
 
-    def reading(self, work_size: WorkSize, measured: Measured | None) -> Reading:
+    def reading(self, work_size: WorkSize, measured: Measured | None, instead: Reading | None = None) -> Reading:
         """Work that needs no reading still waits its turn, or it would land in another agent's."""
         due = self._reader.cheap or self.is_provisional(work_size, measured)
-        self._reading = self._reader if due else _Unread(self.expected(work_size, measured))
+        self._reading = instead or (self._reader if due else _Unread(self.expected(work_size, measured)))
         return self
 
     def start(self, machine: Machine) -> Coroutine[None]:
@@ -121,13 +131,33 @@ class MeterEstimator(EnergyEstimator):
             cost = yield from self._reading.stop(machine)
         finally:
             self._lock.release()
-        if cost.joules is None:
-            machine.notify(f"The energy of that work is unknown. {cost.note}")
         return cost
 
     def _is_ours(self, measured: Measured) -> bool:
         """The owner may have changed the meter since. A companion adds the name of its own."""
         return measured.cost.meter.partition(": ")[0] == self.name
+
+
+class ShelfEstimator(EnergyEstimator):
+    """A meter that sees several machines cannot tell their work apart. It gives the total, and a profile the work."""
+
+    def __init__(self, meter: ContinuousMeter, profile: Profile) -> None:
+        super().__init__(profile.name, profile)
+        self.whole_meter = self._meter = meter
+
+    def power(self, table: Coefficients) -> DevicePower:
+        return _as_metered(super().power(table), self._meter, table)
+
+    def reading(self, size: WorkSize, measured: Measured | None, instead: Reading | None = None) -> Reading | None:
+        return instead
+
+
+def _as_metered(power: DevicePower, meter: Meter, table: Coefficients) -> DevicePower:
+    """A meter of the whole device decides on which side of the supply the figures are."""
+    if meter.scope not in WHOLE_DEVICE:
+        return power
+    efficiency = 1.0 if meter.scope == "wall" else DevicePower.typical(power.hardware, table).efficiency
+    return replace(power, efficiency=efficiency, rest_watts=power.rest_watts * efficiency / power.efficiency)
 
 
 def open_estimator(meter: str | None, profile: Profile | None, device: str, home: Path) -> EnergyEstimator:
@@ -138,8 +168,16 @@ def open_estimator(meter: str | None, profile: Profile | None, device: str, home
     """
     if meter is None and profile is not None:
         return EnergyEstimator(profile.name, profile)
-    reader = Companion(device) if meter == COMPANION else LocalMeterReader(open_meter(meter, Place(home)))
-    return MeterEstimator(reader, profile)
+    if meter == COMPANION:
+        return MeterEstimator(Companion(device), profile)
+    opened = open_meter(meter, Place(home))
+    if not opened.shelf:
+        return MeterEstimator(LocalMeterReader(opened), profile)
+    if not isinstance(opened, ContinuousMeter) or opened.scope not in WHOLE_DEVICE:
+        raise Refused(f"The meter {opened.name} does not see whole devices, so it cannot meter a shelf.")
+    if profile is None:
+        raise Refused("A shelf's meter cannot tell one device's work from another's. Name a profile beside it.")
+    return ShelfEstimator(opened, profile)
 
 
 def _work(work_size: WorkSize) -> float:

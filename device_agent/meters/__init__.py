@@ -18,9 +18,9 @@ from device_agent.meters.base import (
 )
 from device_agent.meters.support.factory import METERS, open_meter
 from device_agent.meters.support.lock import MeterLock
-from device_agent.meters.support.polling import CountingMeter, SampledMeter
+from device_agent.meters.support.polling import ContinuousMeter, CountingMeter, Readout, SampledMeter
 from device_agent.meters.support.window import Window, measure
 
 __all__ = ["METERS", "THIS_DEVICE", "MeterLock", "Place", "Window", "measure", "open_meter"]
-__all__ += ["CountingMeter", "Energy", "Meter", "SampledMeter"]
+__all__ += ["ContinuousMeter", "CountingMeter", "Energy", "Meter", "Readout", "SampledMeter"]
 __all__ += ["MeterError", "NotPermitted", "Unreadable", "Unsupported"]

@@ -7,11 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, TypeAlias
 
+from lowtide_core.accounting.cost import Scope
 from lowtide_core.accounting.ledger import Provenance
 from lowtide_core.errors import Refused
 
 THIS_DEVICE = "this device"
+
+ShelfRole: TypeAlias = Literal["lead", "member"]
 
 
 class MeterError(Refused):
@@ -42,6 +46,7 @@ class Place:
     sysfs: Path = field(default_factory=lambda: Path(os.environ.get("LOWTIDE_SYSFS", "/sys")))
     android: bool = field(default_factory=_is_android)
     clock: Callable[[], float] = time.monotonic
+    wall_clock: Callable[[], float] = time.time
 
 
 @dataclass(frozen=True)
@@ -60,15 +65,23 @@ class Meter(ABC):
 
     name = ""  # default: the name under which it was opened
     covers = ""
+    scope: Scope = "app"  # "wall", "board" and "battery" are the whole device
+    shelf: ShelfRole | None = None  # where it also sees other machines: whether this one reports the total
     source: Provenance = "measured"
     shortest_s = 0.0  # a shorter window gives no figure
     cheap = True  # whether a reading costs so little that every training may have one
     includes_idle = True  # whether it also sees what is drawn at rest
-    idle_watts: float | None = None  # default: read before the first window
+    idle_watts: float | None = None  # as its owner gives it; default: measured
+    seen_idle_watts: float | None = None  # read before the first window
     shared_as: str | None = THIS_DEVICE  # users of one name take turns; None if it sees this process alone
 
     def __init__(self, place: Place) -> None:
         self.place = place
+
+    @property
+    def rest_watts(self) -> float | None:
+        """The idle power as given, or else as seen."""
+        return self.seen_idle_watts if self.idle_watts is None else self.idle_watts
 
     @abstractmethod
     def start(self) -> None:

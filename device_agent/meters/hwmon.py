@@ -76,6 +76,7 @@ class Hwmon(SampledMeter):
             require(label in found, f"There is no rail '{label}'. {suggestion(label, found)}")
         self._rails, self._shunt_ohms = [found[label] for label in labels], shunt_ohms
         self.covers = "the whole module" if tuple(labels) == total else f"what lies behind {', '.join(labels)}"
+        self.scope = "board" if tuple(labels) == total else "cpu"  # what a shunt feeds is for its owner to say
         if not total and (ohms := shunt_ohms or self._rails[0].assumed_ohms):
             self.covers += f" (shunt of {ohms:g} ohms)"  # the driver's default is a tenth of most boards'
         self.watts()

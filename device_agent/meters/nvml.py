@@ -45,6 +45,7 @@ class _Nvml(Meter):
     def __init__(self, place: Place, board: Board) -> None:
         super().__init__(place)
         self._board, self.shared_as = board, board.read("UUID")
+        self.scope = "gpu"
         self.covers = f"one GPU board ({board.read('Name')})"
 
 

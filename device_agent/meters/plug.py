@@ -1,14 +1,14 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
-from device_agent.meters import Energy, Meter, NotPermitted, Place, Unreadable
+from device_agent.meters import ContinuousMeter, Energy, NotPermitted, Place, Readout, Unreadable
 from device_agent.meters.support.plug_reports import dialect_of, parse_report
 from device_agent.meters.support.polling import Poller, Sample, integrate
 from lowtide_core.errors import Refused, require
@@ -32,10 +32,11 @@ def plug_joules(powers: list[Sample], totals: list[Sample], step_joules: float, 
     return Energy(integrate(powers, began, ended))
 
 
-class Plug(Meter):
+class Plug(ContinuousMeter):
     """A smart plug that reports over MQTT: Tasmota, Shelly or Zigbee2MQTT. It is asked, and never switched."""
 
     covers = "the wall socket"
+    scope = "wall"
     shortest_s = 60.0
 
     def __init__(
@@ -63,8 +64,8 @@ class Plug(Meter):
         dialect = dialect_of(kind)
         self._listens = [text.format(topic=topic, channel=channel) for text in dialect.listens]
         self._asks = [(to.format(topic=topic), payload.format()) for to, payload in dialect.asks]
-        self._channel, self._ca, self._step_joules = channel, ca, dialect.step_joules
-        self._period_s, self._timeout_s = period_s, timeout_s
+        self._channel, self._ca, self.step_joules = channel, ca, dialect.step_joules
+        self.period_s, self._timeout_s = period_s, timeout_s
         self.shared_as = f"plug {self._host}:{self._port} {topic} {channel}"
         self._powers: list[Sample] = []
         self._totals: list[Sample] = []
@@ -76,15 +77,27 @@ class Plug(Meter):
 
     def stop(self, began: float, ended: float) -> Energy:
         self._line.close()
-        return plug_joules(self._powers, self._totals, self._step_joules, began, ended)
+        return plug_joules(self._powers, self._totals, self.step_joules, began, ended)
 
     def watts(self) -> float:
         with self._listening():
             return self._powers[-1][1]
 
     @contextlib.contextmanager
+    def readouts(self) -> Iterator[Callable[[], Readout]]:
+        def latest() -> Readout:
+            del self._powers[:-1], self._totals[:-1]
+            heard_at, watts = self._powers[-1]
+            if self.place.clock() - heard_at > self._timeout_s:
+                raise Unreadable(f"The plug has reported no power for over {self._timeout_s:g} s.")
+            return Readout(watts, tuple(joules for _, joules in self._totals[-1:]))
+
+        with self._listening():
+            yield latest
+
+    @contextlib.contextmanager
     def _listening(self) -> Iterator[None]:
-        """Entered once the plug has reported. The line is open for a window only, so that a device may sleep."""
+        """Entered once the plug has reported."""
         self._powers, self._totals = [], []
         answered, refusals = threading.Event(), list[str]()
         client = mqtt.Client(CallbackAPIVersion.VERSION2)
@@ -109,7 +122,7 @@ class Plug(Meter):
         client.on_connect, client.on_subscribe, client.on_message = on_connect, ask, on_message
         self._connect(client)
         client.loop_start()
-        asking = Poller(ask, self._period_s)
+        asking = Poller(ask, self.period_s)
         try:
             if not answered.wait(self._timeout_s):
                 raise Unreadable(
@@ -136,10 +149,10 @@ class Plug(Meter):
 
     def _hear(self, topic: str, payload: bytes) -> None:
         report, now = parse_report(topic, payload, self._channel), self.place.clock()
-        if report.watts is not None:
-            self._powers.append((now, report.watts))
         if report.total_joules is not None:
             self._totals.append((now, report.total_joules))
+        if report.watts is not None:
+            self._powers.append((now, report.watts))
 
 
 METER = Plug

@@ -18,6 +18,7 @@ class Pmic(SampledMeter):
     """The Raspberry Pi 5's power management chip. Loads on 5 V, such as USB, HATs and NVMe, bypass it."""
 
     covers = "the board, without its 5 V loads"
+    scope = "board"
     period_s = 0.2
     shortest_s = 2.0
 

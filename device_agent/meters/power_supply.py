@@ -54,6 +54,7 @@ class PowerSupply(SampledMeter):
     """A discharging battery, through Linux's power_supply class."""
 
     covers = "the whole device, on battery"
+    scope = "battery"
     period_s = 1.0
     shortest_s = 60.0
 

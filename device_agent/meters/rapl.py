@@ -57,6 +57,7 @@ class Rapl(CountingMeter):
             )
         kinds = {name.partition("-")[0] for name in self._zones.values()}
         parts = {"package": "the CPU packages", "dram": "the DRAM", "psys": "the whole platform"}
+        self.scope = "cpu"
         self.covers = " and ".join(words for kind, words in parts.items() if kind in kinds)
         self.ranges_joules = [number(zone / "max_energy_range_uj", _CURE) / 1e6 for zone in self._zones]
         self.period_s = min(self.period_s, max(0.01, min(self.ranges_joules) / _MOST_WATTS))

@@ -11,6 +11,7 @@ class RaplAndNvml(Meter):
     def __init__(self, place: Place, gpu: str = "") -> None:
         super().__init__(place)
         self._cpu, self._gpu = Rapl(place), open_nvml(place, gpu)
+        self.scope = "gpu"
         self.covers = f"{self._cpu.covers}, and {self._gpu.covers}"
         self.shortest_s = self._gpu.shortest_s
 

@@ -31,6 +31,7 @@ class Termux(SampledMeter):
     """A phone's battery current, through Termux:API."""
 
     covers = "the whole phone, on battery"
+    scope = "battery"
     period_s = 1.0
     shortest_s = 30.0
     cheap = False  # each sample starts an Android process

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from device_agent.meters import Meter, measure
+from device_agent.meters.cpu_time import this_hardware
 from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.errors import Failed
 from lowtide_core.learning.settings import TaskConfig
@@ -32,29 +33,37 @@ def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], Non
     window_s = max(plan.window_s, meter.shortest_s)
     say(f"Recording with {meter.name}, for at least {window_s * (plan.repeats * len(trainings) + 2):.0f} s.")
 
-    def read(work: Callable[[], object]) -> Cost:
-        cost = measure(meter, work, at_least_s=window_s)
-        if not cost.joules:
-            raise Failed(f"The meter {meter.name} gave no figure, so nothing was written. {cost.note}")
-        return cost
-
     idle_watts = None
     if meter.includes_idle:
         time.sleep(window_s)  # loading torch has just kept the device busy, and some meters lag
-        rest = read(lambda: time.sleep(window_s))
-        idle_watts = meter.idle_watts = (rest.joules or 0.0) / rest.seconds
+        idle_watts = meter.idle_watts = read_idle_watts(meter, window_s)
         say(f"Idle: {idle_watts:.4g} W")
     for train in trainings.values():
         train()  # the first call loads code and fills caches
     readings: dict[WorkSize, list[Cost]] = {work_size: [] for work_size in trainings}
     for _ in range(plan.repeats):  # sizes alternate, so that a device that warms up does not tilt the line
         for work_size, train in trainings.items():
-            cost = read(train)
+            cost = read(meter, train, window_s)
             readings[work_size].append(cost)
             say(f"{work_size.samples} samples: {cost.joules:.4g} J in {cost.seconds:.3g} s ({cost.source})")
     how = "Recorded with" if meter.source == "measured" else "Modelled, not measured, with"
     source = f"{how} {meter.name} on {platform.system()} {platform.machine()}, {datetime.now(UTC):%Y-%m-%d}."
-    return make_profile(name, source, readings, idle_watts)
+    return replace(
+        make_profile(name, source, readings, idle_watts), hardware=this_hardware(meter.place), scope=meter.scope
+    )
+
+
+def read(meter: Meter, work: Callable[[], object], window_s: float) -> Cost:
+    """The cost of one call of `work`, which is repeated to fill the window. Raises Failed if there is no figure."""
+    cost = measure(meter, work, at_least_s=window_s)
+    if not cost.joules:
+        raise Failed(f"The meter {meter.name} gave no figure, so nothing was written. {cost.note}")
+    return cost
+
+
+def read_idle_watts(meter: Meter, window_s: float) -> float:
+    rest = read(meter, lambda: time.sleep(window_s), window_s)
+    return (rest.joules or 0.0) / rest.seconds
 
 
 def _training(task_config: TaskConfig, samples: int) -> tuple[WorkSize, Callable[[], object]]:

@@ -120,11 +120,12 @@ class Agent(Machine):
         return self._client.runner.mode.answer(sender, request, body)
 
     def unsaved(self) -> Changes | None:
-        if self._client is None or not (self._changed or self._client.ledger.unsaved):
+        if self._client is None or not (self._changed or self._client.ledger.unsaved or self._client.ledger.changed):
             return None
         if self._client.runner is not None:
             self._client.run.mode_state = self._client.runner.mode.pack_state()
         entries, self._client.ledger.unsaved, self._changed = self._client.ledger.unsaved, [], False
+        self._client.ledger.changed = False
         return Changes(self._state, entries)
 
     def _on_instructions(self, instructions: Instructions) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.estimates import EstimateSender
 from device_agent.energy.ledger import DeviceLedger
+from device_agent.energy.reconciler import Reconciler
 from device_agent.modes.base import MODES
 from device_agent.runtime.context import DeviceContext
 from device_agent.runtime.state import AgentState, RunState
@@ -39,7 +40,10 @@ class RunClient:
         self._estimates: EstimateSender | None = None
         self._problem = ""
         self._alarm: CoroutineHandle | None = None
-        if self.run.running is not None:
+        self._reconciler: Reconciler | None = None
+        if self.ledger.whole_meter is not None and not self.run.finished:
+            self._reconciler = Reconciler(machine, device, self.run, self.ledger, self.ledger.whole_meter)
+        elif self.run.running is not None:
             self.ledger.record(self.run.running)
             self.run.running = None
         self._joining = None if self.run.finished else machine.scheduler.start(self._join())
@@ -59,6 +63,11 @@ class RunClient:
             self.runner.run_offline(table, still_offline)
 
     def leave(self) -> None:
+        self._stop_work()
+        if self._reconciler is not None:
+            self._reconciler.cancel()
+
+    def _stop_work(self) -> None:
         for handle in filter(None, (self._joining, self._alarm)):
             handle.cancel()
         if self.runner is not None:
@@ -141,25 +150,34 @@ class RunClient:
         self._send(False)
 
     def _finish(self, more_to_send: bool) -> None:
-        self.leave()
-        if not self.run.finished and not (self.runner and self.runner.busy):
-            self.run.finished = more_to_send = True
-            self.ledger.record_sleep(before=self.run.round)
-            self.ledger.record_traffic_and_idle(max(0, self.run.round - 1))
-            self._machine.notify(f"Run {self.run.run} has finished.")
-        if more_to_send:
-            self._send(False)
+        self._stop_work()
+        if self.run.finished or (self.runner and self.runner.busy):
+            if more_to_send:
+                self._send(False)
+        elif self._reconciler is not None:
+            self._reconciler.close(then=self._close_ledger)
+        else:
+            self._close_ledger()
+
+    def _close_ledger(self) -> None:
+        self.run.finished = True
+        self.ledger.record_sleep(before=self.run.round)
+        self.ledger.record_traffic_and_idle(max(0, self.run.round - 1))
+        self._machine.notify(f"Run {self.run.run} has finished.")
+        self._send(False)
 
     def _join(self) -> Coroutine[None]:
         machine, device, run = self._machine, self._device, self.run
         try:
+            if self._reconciler is not None:
+                yield from self._reconciler.ready()
             mode = MODES.load_built_in(run.config.mode)
             device.check_consent(run.config, mode.needs)
             workload, codec = device.open_workload(run.config)
             workload, samples = yield from self._load_data(workload)
             estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples))
             parts = machine, device, self._state, run, self.ledger, self._blobs
-            context = DeviceContext(*parts, workload, codec, estimates, on_changed=lambda: self._send(True))
+            context = DeviceContext(*parts, workload, codec, estimates, lambda: self._send(True), self._reconciler)
             runner = TaskRunner(mode(context), lambda: self._send(False))
             yield from runner.recover()
             self._estimates, self.runner = estimates, runner

@@ -7,6 +7,8 @@ from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.estimates import EstimateSender
 from device_agent.energy.estimator import Measured
 from device_agent.energy.ledger import DeviceLedger
+from device_agent.energy.reconciler import Reconciler
+from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import AgentState, RunState
 from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.accounting.ledger import Activity, Entry
@@ -52,6 +54,7 @@ class DeviceContext:
     codec: UpdateCodec
     estimates: EstimateSender
     on_changed: Callable[[], None]  # has the state saved, and tells the coordinator
+    reconciler: Reconciler | None = None
     kept_blobs: set[str] = field(default_factory=set)  # keys that the mode still needs
     cached_model: tuple[bytes, Blob] | None = None  # by its digest
     _warm: bool = False
@@ -115,7 +118,8 @@ class DeviceContext:
         """Runs the work and records it in the ledger as an attempt of its own, also if it fails or comes too late."""
         expected, detail, waited_s = part or (None, "", float)
         run, round, port = self.run, task.round, self.machine.port
-        reading = self.device.estimator.reading(size, None if expected else self.state.measured)
+        whole_run = self.reconciler.reading(expected or self.expected(size)) if self.reconciler else None
+        reading = self.device.estimator.reading(size, None if expected else self.state.measured, whole_run)
         if not self._warm and (reading is not None or self.device.policy.real_devices):
             yield from compute(self.workload.warm_up)
             self._warm = True
@@ -149,11 +153,16 @@ class DeviceContext:
         cost = (expected or self.expected(size)) if reading is None else (yield from reading.stop(self.machine))
         if failure is not None and reading is None:
             cost = replace(cost, source="modelled", note="it was cut short, and is counted as if whole")
-        run.running = None
-        self.ledger.record_work(round, activity, attempt, cost, detail)
+        run.running, recorded = None, cost
+        if cost.joules is None and TOO_SHORT in cost.note and self.ledger.power is not None:
+            recorded = replace(expected or self.expected(size), source="modelled", note=cost.note)
+        elif cost.joules is None:
+            self.machine.notify(f"The energy of that work is unknown. {cost.note}")
+        self.ledger.record_work(round, activity, attempt, recorded, detail)
         if failure is not None:
             raise failure
-        if reading is not None and expected is None and cost.joules is not None and size == self.work_size:
+        was_read = reading is not None and cost.joules is not None and not (whole_run and whole_run.stood_in)
+        if was_read and expected is None and size == self.work_size:
             self.state.measured = Measured(size, cost)
             self.estimates.reset()
         return result

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from device_agent.energy.estimator import Measured
+from device_agent.energy.tally import Tally
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.protocol.messages import RunConfig, TaskResult
 
@@ -36,6 +37,7 @@ class RunState:
     idle_s: float = 0.0
     finished: bool = False
     upgrading: bool = False  # format 1 stored it, so its config must be sent again and its blobs converted
+    tally: Tally | None = None  # where a meter is read through the whole run
 
 
 @dataclass(slots=True)

@@ -29,7 +29,10 @@ def profiles_of_run(folder: Path) -> dict[str, Profile | None]:
     workload = build_workload(experiment.task_config, replace(POLICIES[description.kind], trains=False))
     origin = f"the run {folder.resolve().name}"
     sizes = {device.name: workload.work_size(device.samples) for device in devices}
-    profiles = {name: profile_from_ledger(name, origin, size, entries[name]) for name, size in sizes.items()}
+    powers = {device.name: device.details.power if device.details else None for device in devices}
+    profiles = {
+        name: profile_from_ledger(name, origin, size, entries[name], powers[name]) for name, size in sizes.items()
+    }
     require(
         any(profiles.values()),
         f"{folder} holds no measured training with its joules. Give the devices a meter, and set share_details; "

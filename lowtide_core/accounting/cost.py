@@ -41,3 +41,4 @@ class Cost:
     meter: str
     covers: str = ""
     note: str = ""
+    idle_watts: float = 0.0  # the part of `joules` that a whole device would have drawn anyway, for each second

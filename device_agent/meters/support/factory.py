@@ -9,7 +9,8 @@ import typing
 from collections.abc import Callable
 from typing import NamedTuple
 
-from device_agent.meters.base import Meter, MeterError, Place
+from device_agent.meters.base import Meter, MeterError, Place, ShelfRole
+from lowtide_core.accounting.cost import Scope
 from lowtide_core.errors import Refused, require
 from lowtide_core.plugins import Registry, is_file_reference, split_reference
 from lowtide_core.settings import parse_table
@@ -19,7 +20,13 @@ METERS: Registry[Callable[..., Meter]] = Registry("meter", "device_agent.meters"
 _MODEL = "cpu-time"
 _BEST_FIRST = ("hwmon", "pmic", "rapl-nvml", "rapl", "nvml", "power-supply")
 _BEST_FIRST_ON_ANDROID = ("adb", "termux", "power-supply")  # elsewhere, adb would measure some other device
-_COMMON_OPTIONS = {"shortest_s": float, "idle_watts": float, "cheap": bool}
+_COMMON_OPTIONS: dict[str, object] = {
+    "shortest_s": float,
+    "idle_watts": float,
+    "cheap": bool,
+    "scope": Scope,
+    "shelf": ShelfRole,
+}
 
 
 def open_meter(words: str | None, place: Place | None = None) -> Meter:

@@ -4,7 +4,9 @@ import contextlib
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import pairwise
 
 from device_agent.meters.base import Energy, Meter, Unreadable
@@ -51,7 +53,35 @@ def integrate(samples: Sequence[Sample], began: float, ended: float) -> float:
     return sum((end - start) * (before + after) / 2 for (start, before), (end, after) in steps)
 
 
-class SampledMeter(Meter):
+def increase(before: Sequence[float], after: Sequence[float], ranges: Sequence[float]) -> float | None:
+    """Summed over counters that wrap at these ranges. Without ranges, None if one fell: it was reset."""
+    steps = [now - last for now, last in zip(after, before, strict=True)]
+    if ranges:
+        return sum(step % span for step, span in zip(steps, ranges, strict=True))
+    return sum(steps) if min(steps) >= 0 else None
+
+
+@dataclass(frozen=True, slots=True)
+class Readout:
+    """What a meter shows at one instant: its power, its counters, or both."""
+
+    watts: float | None = None
+    counters_joules: tuple[float, ...] = ()
+
+
+class ContinuousMeter(Meter):
+    """A meter that can also be read without a break. If it sees the whole device, it is read through the whole run."""
+
+    period_s: float
+    ranges_joules: Sequence[float] = ()  # at which each counter wraps; without, one that falls was reset
+    step_joules = 0.0  # of its counters, where it also tells the power
+
+    @abstractmethod
+    def readouts(self) -> AbstractContextManager[Callable[[], Readout]]:
+        """Gives a function that reads the meter at once, or raises Unreadable."""
+
+
+class SampledMeter(ContinuousMeter):
     """A meter that gives the power. Implement `watts`, which is sampled and integrated."""
 
     period_s = 0.1
@@ -59,6 +89,10 @@ class SampledMeter(Meter):
 
     @abstractmethod
     def watts(self) -> float: ...
+
+    @contextlib.contextmanager
+    def readouts(self) -> Iterator[Callable[[], Readout]]:
+        yield lambda: Readout(float(self.watts()))
 
     def start(self) -> None:
         samples: list[Sample] = []
@@ -73,14 +107,17 @@ class SampledMeter(Meter):
         return Energy(integrate(self._samples, began, ended))
 
 
-class CountingMeter(Meter):
+class CountingMeter(ContinuousMeter):
     """A meter that counts energy. Implement `counters_joules`, whose increase is summed."""
 
     period_s = 5.0  # two reads cannot tell one wrap from two
-    ranges_joules: Sequence[float] = ()  # at which each counter wraps; without, one that falls was reset
 
     @abstractmethod
     def counters_joules(self) -> Sequence[float]: ...
+
+    @contextlib.contextmanager
+    def readouts(self) -> Iterator[Callable[[], Readout]]:
+        yield lambda: Readout(None, tuple(map(float, self.counters_joules())))
 
     def start(self) -> None:
         self._last, self._joules = self.counters_joules(), 0.0
@@ -106,9 +143,6 @@ class CountingMeter(Meter):
 
     def _advance(self) -> None:
         counters = self.counters_joules()
-        steps = [now - last for now, last in zip(counters, self._last, strict=True)]
-        if self.ranges_joules:
-            steps = [step % span for step, span in zip(steps, self.ranges_joules, strict=True)]
-        elif min(steps) < 0:
+        if (joules := increase(self._last, counters, self.ranges_joules)) is None:
             raise Unreadable("The counter was reset.")
-        self._last, self._joules = counters, self._joules + sum(steps)
+        self._last, self._joules = counters, self._joules + joules

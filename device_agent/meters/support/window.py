@@ -1,18 +1,18 @@
 """One measurement, from a meter's start to a cost that says what it is."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from device_agent.meters.base import Meter, MeterError, Unreadable
 from device_agent.meters.support.lock import RETRY_S, MeterLock
-from lowtide_core.accounting.cost import Cost
+from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
 from lowtide_core.limits import MAX_TEXT
 
-_SUSPENDED_S = 1.0
-_MOST_JOULES = 1e12
+SUSPENDED_S = 1.0
+MOST_JOULES = 1e12
+TOO_SHORT = "too short for"  # in the note of such a cost
 
 
 class Window:
@@ -21,14 +21,14 @@ class Window:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._failure: Exception | None = None
-        if meter.includes_idle and meter.idle_watts is None:
+        if meter.includes_idle and meter.rest_watts is None:
             with contextlib.suppress(Exception):  # if the meter is broken, the window itself will say how
-                meter.idle_watts = meter.watts()
+                meter.seen_idle_watts = meter.watts()
         try:
             meter.start()
         except Exception as error:  # a user's own meter can raise anything
             self._failure = error
-        self._began, self._suspended_s = meter.place.clock(), _suspended_s()
+        self._began, self._suspended_s = meter.place.clock(), suspended_s()
 
     @property
     def seconds(self) -> float:
@@ -43,29 +43,31 @@ class Window:
         meter, seconds = self._meter, self.seconds
         unknown = Cost(None, seconds / calls, "unknown", meter.name, meter.covers)
         if self._failure is not None:
-            return replace(unknown, note=_reason(self._failure))
+            return replace(unknown, note=reason_of(self._failure))
         try:
             energy = meter.stop(self._began, self._began + seconds)
-            if not 0 <= energy.joules < _MOST_JOULES:
+            if not 0 <= energy.joules < MOST_JOULES:
                 raise Unreadable(f"The meter read {energy.joules} J.")
         except Exception as error:
-            return replace(unknown, note=self._flaw(seconds) or _reason(error))
+            return replace(unknown, note=self._flaw(seconds) or reason_of(error))
         if flaw := self._flaw(seconds):
             return replace(unknown, note=flaw)
         joules, notes = float(energy.joules) / calls, [energy.note]
-        if meter.includes_idle and meter.idle_watts is not None:
-            above = max(0.0, joules - meter.idle_watts * unknown.seconds)
-            notes.append(f"{above:.6g} J above idle ({meter.idle_watts:.4g} W)")
+        if meter.includes_idle and meter.rest_watts is not None:
+            above = max(0.0, joules - meter.rest_watts * unknown.seconds)
+            notes.append(f"{above:.6g} J above idle ({meter.rest_watts:.4g} W)")
+            if meter.scope in WHOLE_DEVICE:
+                unknown = replace(unknown, idle_watts=meter.rest_watts)
         return replace(unknown, joules=joules, source=meter.source, note="; ".join(filter(None, notes))[:MAX_TEXT])
 
     def _flaw(self, seconds: float) -> str:
         meter = self._meter
         if seconds < meter.shortest_s:
             return (
-                f"{seconds:.3g} s is too short for {meter.name}, which needs {meter.shortest_s:g} s. "
+                f"{seconds:.3g} s is {TOO_SHORT} {meter.name}, which needs {meter.shortest_s:g} s. "
                 "Use a profile instead: `lowtide profile record` repeats the work until it is long enough."
             )
-        return "The device was suspended meanwhile." if _suspended_s() - self._suspended_s > _SUSPENDED_S else ""
+        return "The device was suspended meanwhile." if suspended_s() - self._suspended_s > SUSPENDED_S else ""
 
 
 def measure(meter: Meter, work: Callable[[], object], *, at_least_s: float | None = None) -> Cost:
@@ -87,11 +89,11 @@ def measure(meter: Meter, work: Callable[[], object], *, at_least_s: float | Non
     return cost
 
 
-def _suspended_s() -> float:
+def suspended_s() -> float:
     """How long the device has slept since it booted. Meters miss that time, and counters may restart."""
     boot_clock = getattr(time, "CLOCK_BOOTTIME", None)
-    return math.nan if boot_clock is None else time.clock_gettime(boot_clock) - time.monotonic()
+    return 0.0 if boot_clock is None else time.clock_gettime(boot_clock) - time.monotonic()
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return (str(error) if isinstance(error, MeterError) else f"{type(error).__name__}: {error}")[:MAX_TEXT]

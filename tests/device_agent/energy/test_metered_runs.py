@@ -67,7 +67,7 @@ def test_agents_that_share_a_wrapping_rapl_counter_each_record_their_own_joules(
     assert summary.grams["training"] == pytest.approx(2400 / 3.6e6 * 360)
 
     for name, profile in profiles_of_run(tmp_path / "run").items():
-        assert (profile.idle_watts, "idle_watts" in profile.assumed) == (0.05, True)  # the Pixels', by default
+        assert (profile.idle_watts, "idle_watts" in profile.assumed) == (0, True)  # the coordinator models the rest
         save_profile(profile, tmp_path / f"{name}.toml")
     fleet = {
         "fleet.devices": 50,
@@ -91,15 +91,17 @@ def test_adb_measures_each_devices_first_training_and_plugs_the_phone_back(tmp_p
     assert [word for word in last_words if word in steps] == steps * 2
 
 
-def test_a_plug_records_its_watts_for_as_long_as_the_training_took(tmp_path, monkeypatch):
+def test_a_plug_records_training_above_idle_and_all_its_watts_once(tmp_path, monkeypatch):
     settings = TWO_AT_ONCE | model_that(tmp_path, "time.sleep(0.4)") | {"rounds": 1}
     with tasmota_plug(monkeypatch, 7.5) as words:
         run_tiny(tmp_path / "run", settings | {"fleet.meter": f"{words},shortest_s=1,idle_watts=2.5"}, "run")
     rows = trainings(tmp_path / "run")
     assert len(rows) == 2
     for row in rows:
-        assert float(row["joules"]) == pytest.approx(7.5 * float(row["seconds"]))
-        assert float(row["note"].split()[0]) == pytest.approx(5 * float(row["seconds"]), rel=1e-4)
+        assert float(row["joules"]) == pytest.approx(5 * float(row["seconds"]), rel=0.01)
+    own = [row for row in read_csv(tmp_path / "run" / "ledger.csv") if row["device"]]
+    seconds = sum(float(row["seconds"]) for row in own if row["activity"] == "idle")
+    assert sum(float(row["joules"]) for row in own) == pytest.approx(7.5 * seconds, rel=1e-3)
 
 
 def test_a_companion_measures_a_device_that_keeps_its_joules_private(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def test_a_window_too_short_for_the_meter_is_unknown_and_the_meter_is_stopped(me
 
 
 def test_a_window_that_spans_a_suspend_is_unknown(meter, monkeypatch):
-    monkeypatch.setattr(_window, "_suspended_s", iter([0, 600]).__next__)
+    monkeypatch.setattr(_window, "suspended_s", iter([0, 600]).__next__)
     assert "suspended" in measure(meter, working(meter, 4)).note
 
 

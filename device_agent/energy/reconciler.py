@@ -1,0 +1,229 @@
+"""Reads a meter that sees the whole device through a whole run, and makes the device's ledger add up to it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+from device_agent.config.device_config import DeviceConfig
+from device_agent.energy.calibration import Calibration
+from device_agent.energy.ledger import DeviceLedger
+from device_agent.energy.tally import Mark, Stretch, Tally, share_of_member, shares_of
+from device_agent.meters import ContinuousMeter, MeterLock
+from device_agent.meters.cpu_time import assumed_core_watts
+from device_agent.meters.support.counter import Count, EnergyCounter
+from device_agent.meters.support.window import TOO_SHORT
+from device_agent.runtime.state import RunState
+from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.accounting.units import HOUR_S
+from lowtide_core.runtime.coroutines import Cancelled, Condition, Coroutine, compute, wait_until
+from lowtide_core.runtime.machine import Machine
+
+_BASELINE_S = (0.5, 5.0)  # the least and the most for which a device rests as it joins, to measure its idle power
+_QUIET_S = 30.0  # the shortest stretch that tells the idle power later on
+_SAVE_S = 600.0  # saving each count would wear out an SD card
+_MOST_UNATTRIBUTED = 0.05
+_STOPPED = "the agent was stopped; this is what the meter counted above idle until it came back"
+
+
+class Reconciler:
+    """Work is what the counter rose by above idle and traffic. Rest and the remainder are recorded as the run goes."""
+
+    def __init__(
+        self, machine: Machine, device: DeviceConfig, run: RunState, ledger: DeviceLedger, meter: ContinuousMeter
+    ) -> None:
+        assert ledger.power is not None
+        self._machine, self._run, self._ledger, self._meter, self._power = machine, run, ledger, meter, ledger.power
+        self._profile = device.estimator.profile
+        self._seat = _Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
+        self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name, self._power)
+        self._calibration = Calibration(self._tally, meter.shortest_s, meter.idle_watts, self._power.rest_watts)
+        self._counter: EnergyCounter | None = None
+        self._changed, self._ready, self._working = Condition(), False, False
+        self._on_closed: Callable[[], None] | None = None
+        self.stood_in = False  # whether the latest work was recorded as expected, and not as read
+        self._round, self._began = run.round, 0.0
+        self._handle = machine.scheduler.start(self._follow())
+
+    def ready(self) -> Coroutine[None]:
+        """Waits until the idle power is known."""
+        yield from wait_until(self._changed, lambda: self._ready)
+
+    def close(self, then: Callable[[], None]) -> None:
+        """Takes the last count, and records the last rows."""
+        self._on_closed = then
+        self._changed.notify_all()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def reading(self, expected: Cost) -> Self:
+        """A measurement of one piece of work. `expected` stands in where the meter cannot tell."""
+        self._expected = expected
+        return self
+
+    def start(self, machine: Machine) -> Coroutine[None]:
+        assert self._counter is not None
+        self._working = self._counter.working = True
+        self._tally.working_since = self._mark((yield from compute(self._counter.read)))
+        self._calibration.close_pool(self._tally.working_since, alone=self._seat.alone)
+        self._began, self._ledger.changed = machine.port.now, True
+
+    def stop(self, machine: Machine) -> Coroutine[Cost]:
+        tally, meter, counter, expected = self._tally, self._meter, self._counter, self._expected
+        seconds = machine.port.now - self._began
+        assert counter is not None and tally.working_since is not None
+        stretch = Stretch(tally.working_since, self._mark((yield from compute(counter.read))))
+        self._working, counter.working, tally.working_since = False, False, None
+        short, self.stood_in = False, bool(counter.failure or stretch.unread_s or meter.shelf)
+        if counter.failure or stretch.unread_s:
+            cost = replace(expected, source="modelled", note=counter.failure or "the meter missed a part of it")
+        elif meter.shelf:
+            cost = expected
+        elif short := stretch.seconds < meter.shortest_s:
+            cost = self._cost_of_short(seconds)
+        else:
+            cost = self._cost_of(stretch)
+        joules = self._ledger.as_recorded(cost).joules or 0.0
+        if short:
+            self._calibration.note_short_work(stretch, joules)
+        if not (stretch.unread_s and tally.leads):
+            tally.work_joules += joules
+        self._settle(self._mark(stretch.end.count))
+        return cost
+
+    def _follow(self) -> Coroutine[None]:
+        tally, earlier = self._tally, self._tally.latest
+        last = earlier.count if earlier else None
+        if last is not None and tally.meter != self._meter.name:  # its owner has changed the meter
+            last, tally.meter = replace(last, readout=None), self._meter.name
+        counter = self._counter = yield from compute(lambda: EnergyCounter(self._meter, last))
+        try:
+            self._resume(earlier, self._mark((yield from compute(counter.read))))
+            if not self._calibration.knows_idle:
+                yield from self._rest(counter, min(max(self._meter.shortest_s, _BASELINE_S[0]), _BASELINE_S[1]))
+            self._ready = True
+            self._changed.notify_all()
+            while self._on_closed is None:
+                yield from self._rest(counter, max(_QUIET_S, self._meter.shortest_s))
+        except Cancelled:
+            yield from compute(counter.close)
+        else:
+            count = yield from compute(counter.close)
+            self._ledger.record_traffic_and_idle(last_round := max(0, self._run.round - 1))
+            self._settle(self._mark(count), last_round)
+            if tally.leads and abs(tally.unattributed_joules) > _MOST_UNATTRIBUTED * count.joules and self._seat.alone:
+                self._machine.notify(
+                    f"{tally.unattributed_joules:.3g} J of the {count.joules:.3g} J that {self._meter.name} counted "
+                    "are unattributed. Other programs may be at work, or the idle power or the link may be wrong."
+                )
+            self._on_closed()
+        self._seat.leave()
+
+    def _resume(self, earlier: Mark | None, mark: Mark) -> None:
+        """Accounts for the time since the agent was stopped, and for the work that it was stopped in."""
+        tally, run = self._tally, self._run
+        if earlier is None:  # the traffic of joining came before the first count, and is no cause for a warning
+            tally.settled, tally.unattributed_joules = Mark(mark.count, 0.0, 0.0), mark.traffic_joules
+        elif tally.working_since is None:
+            self._settle(earlier)
+        if (entry := run.running) is not None:
+            stretch = Stretch(tally.working_since or mark, mark)
+            if stretch.seconds and not stretch.unread_s and not self._meter.shelf:
+                cost = self._ledger.as_recorded(self._cost_of(stretch))
+                cost = replace(cost, seconds=0.0, source="modelled", note=_STOPPED)  # nobody knows when it ended
+                tally.work_joules += cost.joules or 0.0
+                self._ledger.record_work(entry.round, entry.activity, entry.attempt, cost)
+            else:
+                self._ledger.record(entry)
+        if earlier is not None:
+            self._settle(self._mark(mark.count), awake=entry is not None)
+        run.running = tally.working_since = None
+
+    def _rest(self, counter: EnergyCounter, seconds: float) -> Coroutine[None]:
+        """Waits, and then takes a count unless the device is at work."""
+        tally, port = self._tally, self._machine.port
+        if (yield from wait_until(self._changed, lambda: self._on_closed, port.now + seconds)) or self._working:
+            return
+        count = yield from compute(counter.read)
+        if self._working or tally.latest is None or tally.settled is None:
+            return
+        stretch, alone = Stretch(tally.latest, self._mark(count)), self._seat.alone
+        if stretch.seconds >= 0.9 * seconds:
+            self._calibration.note_rest(stretch, alone=alone)
+        self._calibration.close_pool(stretch.end, alone=alone)
+        if self._ready and (self._run.round != self._round or count.at - tally.settled.count.at >= HOUR_S):
+            self._settle(stretch.end)
+        elif count.at // _SAVE_S != stretch.start.count.at // _SAVE_S:
+            self._ledger.changed = True
+
+    def _mark(self, count: Count) -> Mark:
+        tally = self._tally
+        tally.latest = Mark(count, tally.traffic_joules + self._ledger.unrecorded_joules(), tally.work_joules)
+        return tally.latest
+
+    def _cost_of(self, stretch: Stretch) -> Cost:
+        meter, idle_watts = self._meter, self._calibration.idle_watts
+        joules, note = max(0.0, stretch.joules_without_traffic), f"idle is {idle_watts:.4g} W"
+        return Cost(joules, stretch.seconds, meter.source, meter.name, meter.covers, note, idle_watts)
+
+    def _cost_of_short(self, seconds: float) -> Cost:
+        meter, profile, idle_watts = self._meter, self._profile, self._calibration.idle_watts
+        if (watts := self._calibration.short_watts) is not None:
+            basis = "as the meter read over earlier work"
+        elif profile is not None and profile.scope in WHOLE_DEVICE:
+            watts, basis = max(0.0, profile.active_watts - profile.idle_watts), f"as in the profile {profile.name}"
+        else:
+            watts, basis = assumed_core_watts(meter.place), "assumed"
+        note = f"{TOO_SHORT} {meter.name}: its time at {watts:.4g} W above idle, {basis}"
+        return Cost((idle_watts + watts) * seconds, seconds, "modelled", meter.name, meter.covers, note, idle_watts)
+
+    def _settle(self, mark: Mark, round: int | None = None, *, awake: bool = False) -> None:
+        """Records the rest and the remainder up to this mark. `awake`: no gap in the counts was a suspend."""
+        tally, meter, run = self._tally, self._meter, self._run
+        assert tally.settled is not None and self._counter is not None
+        stretch, tally.settled, self._round = Stretch(tally.settled, mark), mark, run.round
+        shares = [share_of_member(stretch)]
+        if tally.leads:
+            power = replace(self._power, suspends=False) if awake else self._power
+            shares = list(shares_of(stretch, self._calibration.idle_watts, power, self._counter.failure))
+        round = min(run.round, run.config.rounds - 1) if round is None else round
+        for activity, joules, seconds, measured, note, boundary in shares:
+            tally.unattributed_joules += joules * (activity == "unattributed")
+            if joules or seconds:
+                source = meter.source if measured else "modelled"
+                entry = Entry(round, activity, joules=joules, seconds=seconds, source=source, boundary=boundary)
+                entry = replace(entry, meter=meter.name, covers=meter.covers, note=note)
+                self._ledger.record_throughout(entry, stretch.seconds)
+        self._ledger.changed = True
+
+
+class _Seat:
+    """A device's place among those behind one meter. On one machine, the first to join a run leads."""
+
+    def __init__(self, meter: ContinuousMeter, run: str, shares_details: bool, led: bool | None) -> None:
+        self._shelf, self._held = meter.shelf, list[MeterLock]()
+        self._members = None if meter.shared_as is None else MeterLock(f"members {meter.shared_as} {run}")
+        self.leads = meter.shelf != "member"
+        if self._members is not None and not meter.shelf:
+            # A private device's total stays in its own ledger, so it cannot lead others.
+            first = shares_details and led is not False and self._take(MeterLock(f"lead {meter.shared_as} {run}"))
+            self.leads = (first or not shares_details) if led is None else led
+            if not first:
+                self._take(self._members)
+
+    @property
+    def alone(self) -> bool:
+        """Whether the meter sees no other device of this run."""
+        if self._shelf or not self.leads:
+            return False
+        return self._members is None or self._members in self._held or self._members.is_free()
+
+    def leave(self) -> None:
+        while self._held:
+            self._held.pop().release()
+
+    def _take(self, lock: MeterLock) -> bool:
+        if taken := lock.take():
+            self._held.append(lock)
+        return taken

@@ -1,0 +1,118 @@
+"""Splits what a whole-device meter counted into ledger rows that add up to it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from device_agent.meters.support.counter import Count
+from lowtide_core.accounting.ledger import Activity, Boundary
+from lowtide_core.accounting.power import DevicePower
+
+_UNREAD = "the meter was not read, and has no counter that kept running: the agent was stopped, or the device suspended"
+_SHARED = "its work and traffic are in the total of a meter that another device reports"
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """A count, with the joules that the ledger had explained by then."""
+
+    count: Count
+    traffic_joules: float
+    work_joules: float  # above idle
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The time between two marks."""
+
+    start: Mark
+    end: Mark
+
+    @property
+    def seconds(self) -> float:
+        return self.end.count.at - self.start.count.at
+
+    @property
+    def unread_s(self) -> float:
+        return self.end.count.unread_s - self.start.count.unread_s
+
+    @property
+    def away_s(self) -> float:
+        return self.end.count.away_s - self.start.count.away_s
+
+    @property
+    def watched(self) -> bool:
+        return self.seconds > 0 and not (self.unread_s or self.away_s)
+
+    @property
+    def traffic_joules(self) -> float:
+        return self.end.traffic_joules - self.start.traffic_joules
+
+    @property
+    def work_joules(self) -> float:
+        return self.end.work_joules - self.start.work_joules
+
+    @property
+    def joules_without_traffic(self) -> float:
+        return self.end.count.fine_joules - self.start.count.fine_joules - self.traffic_joules
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a device must remember of its meter across a restart."""
+
+    leads: bool  # whether it reports the meter's total. Of the devices behind one meter, one does
+    meter: str
+    power: DevicePower
+    settled: Mark | None = None  # the ledger adds up to the counter as far as here
+    latest: Mark | None = None
+    working_since: Mark | None = None
+    traffic_joules: float = 0.0  # in the ledger's rows so far
+    work_joules: float = 0.0
+    unattributed_joules: float = 0.0
+    quiet_watts: list[float] = field(default_factory=list)  # of the latest stretches without work
+    short_joules: float = 0.0  # above idle, of all work that was too short for the meter and has been measured in bulk
+    short_s: float = 0.0
+
+
+class Share(NamedTuple):
+    """A part of a stretch's energy that is neither work nor traffic."""
+
+    activity: Activity
+    joules: float
+    seconds: float = 0.0
+    measured: bool = True
+    note: str = ""
+    boundary: Boundary = "wall"
+
+
+def shares_of(stretch: Stretch, idle_watts: float, power: DevicePower, failure: str = "") -> Iterator[Share]:
+    """With the stretch's work and traffic, the measured shares add up to the counter. Each second is in one share."""
+    start, end = stretch.start.count, stretch.end.count
+    unread_s, read_s = stretch.unread_s, max(0.0, stretch.seconds - stretch.unread_s)
+    shares = []
+    if asleep_s := min(read_s, stretch.away_s) * power.suspends:
+        shares.append(Share("sleep", max(0.0, end.away_joules - start.away_joules), asleep_s))
+    shares += _awake(read_s - asleep_s, idle_watts, power)
+    yield from shares
+    if read_s > 1e-3 or not unread_s:
+        explained = stretch.work_joules + stretch.traffic_joules * (read_s / stretch.seconds if unread_s else 1)
+        yield Share("unattributed", end.joules - start.joules - explained - sum(share.joules for share in shares))
+    if unread_s:
+        asleep = power.suspends and not failure
+        guesses = (
+            [Share("sleep", power.rest_watts * unread_s, unread_s)] if asleep else _awake(unread_s, idle_watts, power)
+        )
+        yield from (share._replace(measured=False, note=failure or _UNREAD) for share in guesses)
+
+
+def share_of_member(stretch: Stretch) -> Share:
+    """The leader's `unattributed` holds this device's work and traffic, so this takes them out again."""
+    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules, note=_SHARED)
+
+
+def _awake(seconds: float, idle_watts: float, power: DevicePower) -> list[Share]:
+    """A wake lock is the run's doing, so its part of the idle power is extra."""
+    lock_watts = min(idle_watts, power.awake_watts) * power.wake_lock
+    lock = Share("wake", lock_watts * seconds, measured=False, note="the wake lock's part of idle", boundary="extra")
+    return [Share("idle", (idle_watts - lock_watts) * seconds, seconds), lock]
