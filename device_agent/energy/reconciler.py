@@ -139,6 +139,7 @@ class Reconciler:
         if earlier is not None:
             self._settle(self._mark(mark.count), awake=entry is not None)
         run.running = tally.working_since = None
+        self._ledger.changed = True
 
     def _rest(self, counter: EnergyCounter, seconds: float) -> Coroutine[None]:
         """Waits, and then takes a count unless the device is at work."""

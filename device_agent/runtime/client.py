@@ -79,6 +79,8 @@ class RunClient:
 
     def check_in(self, incarnation: int, sequence: int, *, quiet: bool) -> CheckIn:
         run, sender = self.run, None if quiet else self._estimates
+        # Until the coordinator has this device's details, it would add an assumed supply's loss to a meter's rows.
+        too_early = self._reconciler is not None and not (self.runner or self._problem or run.finished)
         return CheckIn(
             run.run,
             incarnation,
@@ -90,7 +92,7 @@ class RunClient:
             details=sender.details if sender else None,
             ledger_id=run.ledger_id,
             first_entry=run.first_entry,
-            entries=() if quiet else tuple(run.entries[:MAX_ENTRIES]),
+            entries=() if quiet or too_early else tuple(run.entries[:MAX_ENTRIES]),
             result=run.result if self.runner else None,
             problem=self._problem,
             closed=run.finished and len(run.entries) <= MAX_ENTRIES,

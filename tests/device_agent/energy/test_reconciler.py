@@ -9,6 +9,7 @@ import pytest
 from device_agent.energy.metered import open_estimator
 from device_agent.profiling.from_ledger import profile_from_ledger
 from device_agent.runtime.state import AgentState
+from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.errors import Refused
 from lowtide_core.protocol import records
 from lowtide_profiles.library import load_profile
@@ -77,8 +78,11 @@ def test_loss_and_crashes_leave_no_joule_or_second_out_and_count_none_twice(tmp_
         assert sum(row.seconds for row in rows if row.activity in ("idle", "sleep")) == pytest.approx(seconds, abs=1e-3)
 
 
-def test_on_the_wall_clock_rest_is_recorded_hourly_with_its_times(tmp_path):
-    world = MeteredWorld(tmp_path, FA_D | {"clock.mode": "wall", "clock.round": "3h", "rounds": 2})
+def test_on_the_wall_clock_rest_is_recorded_hourly_with_its_times(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(0, 3 * 3600, 60))
+    world = MeteredWorld(
+        tmp_path, FA_D | {"clock.start": "wall", "clock.round": "3h", "rounds": 3, "fleet.window_hours": 24}
+    )
     rows = [row for row in world.start().run().rows("device-0") if row.activity == "idle" and row.start]
     assert len(rows) >= 3 and max(row.seconds for row in rows) < 3700
     assert [row.start for row in rows[1:]] == pytest.approx([row.end for row in rows[:-1]], abs=1)
