@@ -143,7 +143,7 @@ def ledger_of(s: Scenario, mode: str, link: Link) -> list[OriginTotals]:
         row("upload", link.name, link.upload_joules(work.upload_bytes)),
         row("peer", link.name, link.joules("peer", work.peer_bytes, s.pue)),
         row("download", link.name, link.download_joules(received, s.pue), on_server=not link.receiver_pays),
-        row("wake", link.name, work.connections * link.connection_joules),
+        row("wake", link.name, (work.connections + 2 * s.devices) * link.connection_joules),  # also to join and leave
     ]
     return [
         *on_devices,

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_coordinator.storage.record import OriginTotals
-from lowtide_core.accounting.coefficients import DRAWS, Coefficients
+from lowtide_core import seeds
+from lowtide_core.accounting.coefficients import DRAWS, Coefficient, Coefficients
 from lowtide_core.accounting.ledger import COMPUTING
 from lowtide_profiles.links import MEASURED_LINKS
 
@@ -40,7 +41,13 @@ def total_draws(origins: Iterable[OriginTotals], table: Coefficients) -> NDArray
         efficiency = table[name := f"{supply.meter}_efficiency"]
         loss = (1 / efficiency.draws(name) - 1) / (1 / efficiency.central - 1) if efficiency.central < 1 else 1
         total += (supply.grams or 0.0) * loss * devices / (sum(on_devices.values()) or 1)
-    return (total + devices) * (table[GRID].factors(GRID) if GRID in table else 1)
+    return (total + devices) * (_grid_factors(table[GRID]) if GRID in table else 1)
+
+
+def _grid_factors(grid: Coefficient) -> NDArray[np.float64]:
+    """Its low and high are the 5th and 95th percentiles of the countries, and its central value stands for their median."""
+    shares = seeds.stream(0, f"coefficient {GRID}").random(DRAWS)
+    return np.interp(shares, (0.05, 0.5, 0.95), (grid.low, grid.central, grid.high)) / grid.central
 
 
 def range_of(draws: NDArray[np.float64]) -> list[float]:

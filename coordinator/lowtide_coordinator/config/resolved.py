@@ -86,7 +86,7 @@ class ResolvedExperiment:
         """A round of training on the server: by its operations, or a device's energy over phi (Savazzi et al.)."""
         size, server = self.workload.work_size(samples), self.experiment.server
         if self.config.accounting == "physical" and server.phi == Server.phi:
-            return self._on_server("server_gmac", 3 * size.passes * size.macs / 1e9)
+            return self._on_server("server_gmac", size.operations / 1e9)
         joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.phi
         return Cost(joules, 0.0, "modelled", "a device's energy over phi", _SERVER)
 

@@ -147,8 +147,8 @@ def _warnings(study: Study) -> Iterator[str]:
         not_run = f" ({waiting} not yet run)" if (waiting := missing - len(study.gaps)) > 0 else ""
         cells = formats.counted(study.planned_runs, "cell")
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
-    if len({run.summary.accounting for run in study.runs}) > 1:
-        yield "Some of these runs have the accounting of Savazzi et al., so their totals do not compare with the rest."
+    if len({(run.summary.accounting, run.description.format) for run in study.runs}) > 1:
+        yield "These runs differ in their accounting, or some were begun by release 0.1.0. Compare totals with care."
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):
         activities = ", ".join(sorted({activity for run in study.runs for activity in run.summary.unknown}))
         yield f"The carbon of {formats.counted(unknown, 'ledger row')} ({activities}) is unknown, and is in no total."

@@ -1,7 +1,6 @@
 """What a turn emits in all: the training, the update that goes up, and the model that comes down."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lowtide_coordinator.selection.base import FleetView, Traffic
 from lowtide_coordinator.selection.support.solver import Floats
@@ -27,8 +26,8 @@ def outlay_grams(fleet: FleetView, estimates: Floats) -> Floats:
     rates = np.array([traffic.server.intensity.forecast(round, fleet.round) for round in rounds])
     known = np.isfinite(rates)
     rates[~known] = rates[known].mean() if known.any() else 0.0
-    on_devices: NDArray[np.float64] = estimates * (1 + upload_ratios[:, None])
-    return on_devices + np.outer(download_joules, rates) * units.grams(1, 1)
+    grams: Floats = estimates * (1 + upload_ratios[:, None]) + np.outer(download_joules, rates) * units.grams(1, 1)
+    return grams
 
 
 def _outlay(details: Details, traffic: Traffic) -> tuple[float, float]:
