@@ -82,7 +82,7 @@ def advise_cuts(resolved: ResolvedExperiment) -> CutAdvice | None:
     trainings = resolved.config.rounds * resolved.experiment.selection.per_round
     free, counted = (_verdict(cases, typical, trainings, bill_idle=bill_idle) for bill_idle in (False, True))
     own = counted if resolved.experiment.split.bill_idle_server else free
-    recorded = all((work_size.model, work_size.macs) in {(r.model, r.macs) for r in p.cuts} for p in resolved.profiles)
+    recorded = all(any(cut.is_of(work_size) for cut in p.cuts) for p in resolved.profiles)
     return CutAdvice(energy, free, counted, own.moving_grams, own.best_fixed, recorded)
 
 

@@ -30,7 +30,8 @@ def test_a_result_agrees_with_the_runs_files(tmp_path):
     rows = read_csv(tmp_path / "rounds.csv")
     assert result == lowtide.read(str(tmp_path)) and result.summary.status == "finished"
     assert [round.accuracy for round in result.rounds] == [float(row["accuracy"]) for row in rows]
-    assert math.fsum(entry.grams for entry in result.ledger()) == pytest.approx(result.summary.grams["total"])
+    extra = [entry.grams for entry in result.ledger() if entry.boundary == "extra"]
+    assert math.fsum(extra) == pytest.approx(result.summary.grams["total"])
     assert sum(array.size for array in result.weights().values()) == 199_210
     assert (tmp_path / "report.html").is_file()
 

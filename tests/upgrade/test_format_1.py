@@ -38,7 +38,8 @@ def test_a_run_is_read_and_reported_without_being_changed(stored, folder):
     assert math.fsum(entry.grams or 0 for entry in result.ledger()) == pytest.approx(result.summary.grams["total"])
     if result.summary.status == "finished":
         summary = json.loads(Path(folder, "summary.json").read_text())
-        assert result.summary.grams == pytest.approx(summary["grams"])
+        assert result.summary.grams == pytest.approx(dict.fromkeys(result.summary.grams, 0) | summary["grams"])
+        assert (result.summary.accounting, result.summary.wall) == ("savazzi", None)
         assert (result.summary.selections, result.summary.bytes) == (summary["selections"], summary["bytes"])
     assert "Total carbon" in lowtide.write_report(folder).read_text(encoding="utf-8")
     assert before.items() <= contents(folder).items()

@@ -40,8 +40,8 @@ def worst_case_grams(mode: Mode, round: Round) -> float:
     watts = max([power.awake_watts for power in powers] or [profile.idle_watts for profile in resolved.profiles])
     waking = len(mode.trainers(round)) * waiting_s * watts
     waking += ledger.round_s(longest_s) * sum(power.awake_watts for power in powers if power.wake_lock)
-    if mode.sleeps:  # each device connects once more, at the latest to report its last rows
-        waking += sum(ledger.link_of(index).connection_joules for index in (*round.active, *round.selected))
+    connecting = (*round.active, *mode.trainers(round))  # each once more, at the latest to report its last rows
+    waking += sum(ledger.link_of(index).connection_joules for index in connecting)
 
     highest = max(estimates.values(), default=0.0)
     training = sum(estimates.get(index, highest) for index in mode.trainers(round)) / efficiency

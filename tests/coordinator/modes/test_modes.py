@@ -36,7 +36,7 @@ def test_in_fa_work_that_was_not_uploaded_is_mixed_in_by_half(tmp_path):
 
 
 def test_the_ledger_follows_the_link_the_pue_and_the_sleep_power(tmp_path):
-    summary = run_tiny(tmp_path, {"fleet.grids": [360], "server.grid": 720, "fleet.link": "lte"}, "dry-run")
+    summary = run_tiny(tmp_path, {"fleet.grids": [360], "server.grid": 720, "fleet.link": "savazzi-lte"}, "dry-run")
     assert summary.grams["upload"] == pytest.approx(8 * MLP_BYTES * 8 / 15e3 * 1e-4, rel=0.005)
     assert summary.grams["download"] == pytest.approx(8 * 1.5 * MLP_BYTES * 8 / 25e3 * 2e-4, rel=0.005)
     assert summary.grams["sleep"] == pytest.approx((6 * 4 - 8) * 0.864 * 1e-4)
@@ -85,7 +85,7 @@ def test_a_consensus_device_without_the_test_set_does_not_report_its_training_ac
 
 
 def test_centralized_uploads_once_and_records_the_server_with_its_pue(tmp_path):
-    settings = {"mode": "centralized", "fleet.profiles": ["pixel-5"], "training.epochs": 5}
+    settings = {"mode": "centralized", "fleet.profiles": ["pixel-5"], "training.epochs": 5, "accounting": "savazzi"}
     summary = run_tiny(tmp_path, settings)
     assert [int(row["round"]) for row in rows(tmp_path, "upload", "payload")] == [0] * 6
     device_joules = 0.311 * 3.87 * 3.6 * (0.1 + 0.9 * 40 / 600)

@@ -12,16 +12,18 @@ from tests.support import ROOT, TINY, lowtide, run_tiny
 FIXED = {"selection.strategy": "round-robin", "rounds": 6}
 
 
-@pytest.mark.parametrize("link", ["wifi", "lte"])
+@pytest.mark.parametrize("link", ["savazzi-wifi", "savazzi-lte", "wifi", "lte"])
 @pytest.mark.parametrize("mode", ["fa", "fa-d", "cfa", "centralized"])
-def test_a_real_runs_ledger_agrees_with_the_closed_form_within_two_percent(tmp_path, mode, link):
+def test_a_real_runs_ledger_agrees_with_the_closed_form(tmp_path, mode, link):
     settings = FIXED | {"mode": mode, "rounds": 42, "fleet.link": link, "fleet.grids": 900, "server.grid": 300}
     settings |= {"data.samples_per_device": 500, "training.batch_size": 500, "consensus.observe_every": 100}
     summary = run_tiny(tmp_path, settings, "replay" if link == "wifi" else "dry-run")
     options = answer(Question(None, TINY | settings)).advice.options
     (closed,) = (option for option in options if (option.mode, option.link) == (mode, link))
-    print(mode, link, f"{summary.grams['total'] / closed.grams - 1:+.2%}")  # the figures in docs/results.md
-    assert summary.grams["total"] == pytest.approx(closed.grams, rel=0.02)
+    assert summary.grams["total"] == pytest.approx(closed.grams, rel=0.02 if "savazzi" in link else 0.05)
+    if "savazzi" not in link:
+        assert closed.grams_range == pytest.approx(summary.grams_range, rel=0.15)
+        return
     assert summary.grams["communication"] == pytest.approx(closed.communication_grams, rel=0.02)
     computing = sum(summary.grams[activity] for activity in ("training", "sleep", "server"))
     assert computing == pytest.approx(closed.computing_grams, rel=0.02)
@@ -31,7 +33,7 @@ def test_a_real_runs_ledger_agrees_with_the_closed_form_within_two_percent(tmp_p
 def test_reinforcement_learning_pays_for_its_observations_in_every_round(tmp_path, mode):
     pytest.importorskip("gymnasium")
     settings = FIXED | {"mode": mode, "fleet.grids": 900, "reinforcement.environment": "robot-grid"}
-    settings["data.samples_per_device"] = None
+    settings |= {"data.samples_per_device": None, "accounting": "savazzi"}
     summary = run_tiny(tmp_path, settings, "dry-run")
     advice = answer(Question(None, TINY | settings)).advice
     closed = next(option for option in advice.options if option.mode == mode)
@@ -51,15 +53,36 @@ def test_reinforcement_learning_pays_for_its_observations_in_every_round(tmp_pat
         ("centralized", {"fleet.grids": ["FR"], "server.pue": 2.0}),
     ],
 )
-def test_a_repriced_run_equals_a_new_run_with_those_prices(tmp_path, mode, changes):
-    old = run_tiny(tmp_path / "old", FIXED | {"mode": mode}, "dry-run")
-    new = run_tiny(tmp_path / "new", FIXED | {"mode": mode} | changes, "dry-run")
+@pytest.mark.parametrize(("accounting", "prefix"), [("physical", ""), ("savazzi", "savazzi-")])
+def test_a_repriced_run_equals_a_new_run_with_those_prices(tmp_path, mode, changes, accounting, prefix):
+    settings = FIXED | {"mode": mode, "accounting": accounting}
+    old = run_tiny(tmp_path / "old", settings, "dry-run")
+    new = run_tiny(tmp_path / "new", settings | changes, "dry-run")
     run = answer(Question(str(tmp_path / "old"), changes)).run
     assert run.billed_grams["total"] == old.grams["total"]
     # Control messages carry the names of the link and the grid, so their lengths differ a little.
-    for activity in ("total", "communication", "training", "sleep", "server"):
+    for activity in ("total", "communication", "training", "sleep", "server", "wake", "supply"):
         assert run.grams.get(activity, 0) == pytest.approx(new.grams[activity], rel=2e-3)
-    assert run.grams_by_link[changes.get("fleet.link", "wifi")] == pytest.approx(run.grams["total"])
+    assert run.grams_by_link[prefix + changes.get("fleet.link", "wifi")] == pytest.approx(run.grams["total"])
+
+
+@pytest.mark.parametrize("mode", ["fa-d", "fa", "cfa"])
+def test_a_run_under_the_papers_accounting_is_repriced_near_a_physical_one(tmp_path, mode):
+    settings = FIXED | {"mode": mode, "rounds": 30, "training.epochs": 5, "data.samples_per_device": 500}
+    old = run_tiny(tmp_path / "old", settings | {"accounting": "savazzi"}, "dry-run")
+    new = run_tiny(tmp_path / "new", settings, "dry-run")
+    run = answer(Question(str(tmp_path / "old"), {"accounting": "physical"})).run
+    assert run.billed_grams["total"] == old.grams["total"] > 4 * new.grams["total"]
+    assert run.grams["total"] == pytest.approx(new.grams["total"], rel=0.12) and run.assumed_connections
+    with pytest.raises(Refused, match="older accounting"):
+        answer(Question(str(tmp_path / "new"), {"accounting": "savazzi"}))
+
+
+def test_a_winner_is_named_only_where_it_wins_nine_draws_in_ten():
+    close = answer(Question(rounds_by_mode={"centralized": 2000})).advice  # fa-d and cfa are level on Wi-Fi
+    assert close.winner is None and "no mode clearly emits least" in close.sentence
+    clear = answer(Question(None, {"fleet.link": "lte"}, rounds_by_mode={"centralized": 20000})).advice
+    assert clear.winner == "fa-d" and clear.sentence.startswith("On lte, choose fa-d")
 
 
 def test_a_run_is_repriced_for_another_link_after_its_trace_is_gone(tmp_path):
@@ -67,7 +90,7 @@ def test_a_run_is_repriced_for_another_link_after_its_trace_is_gone(tmp_path):
     summary = run_tiny(tmp_path / "run", FIXED | {"fleet.grids": str(trace)}, "dry-run")
     trace.unlink()
     found = answer(Question(str(tmp_path / "run"), {"fleet.link": "lte"}))
-    assert found.run.grams["upload"] == pytest.approx(summary.grams["upload"] * 100 / 15)
+    assert found.run.grams["upload"] == pytest.approx(summary.grams["upload"] * 1.1 / 0.5)
     assert found.advice.scenario.device_grams_per_kwh == pytest.approx(360)
     with pytest.raises(Refused, match="Changing rounds needs a new run"):
         answer(Question(str(tmp_path / "run"), {"rounds": 9}))
@@ -78,14 +101,14 @@ def test_a_run_is_repriced_also_where_its_profile_is_gone(tmp_path):
     summary = run_tiny(tmp_path / "run", FIXED | {"fleet.profiles": str(profile)}, "dry-run")
     profile.unlink()
     found = answer(Question(str(tmp_path / "run"), {"fleet.link": "6tisch"}))
-    assert found.run.grams["communication"] == pytest.approx(5 * summary.grams["communication"])
+    assert found.run.grams["communication"] == pytest.approx(summary.grams["communication"] * 5.1 / 1.46, rel=0.01)
     assert found.advice is None and "phone.toml" in found.problem
 
 
 def test_training_that_a_device_kept_private_stands_as_recorded_and_is_said_to(tmp_path):
     summary = run_tiny(tmp_path, FIXED | {"fleet.share_details": False}, "dry-run")
     run = answer(Question(str(tmp_path), {"fleet.grids": [0]})).run
-    assert run.grams["total"] == pytest.approx(summary.grams["training"])
+    assert run.grams["total"] == pytest.approx(summary.grams["training"] / 0.75)  # with the charger's loss
     assert any(line.startswith("12 row(s) stand as recorded") for line in run_lines(run))
 
 

@@ -38,6 +38,7 @@ def test_every_figure_on_the_page_is_also_a_pdf_and_a_png_and_every_table_a_csv(
 
 def test_the_tables_agree_with_the_ledger_and_the_rounds(finished):
     ledger, rounds = read_csv(finished / "ledger.csv"), read_csv(finished / "rounds.csv")
+    ledger = [entry for entry in ledger if entry["boundary"] == "extra"]
     activities = read_csv(finished / "tables" / "carbon-by-activity.csv")
     assert {row["activity"] for row in activities} == {entry["activity"] for entry in ledger}
     for row in activities:

@@ -23,7 +23,7 @@ def test_the_default_run_learns_over_mqtt_and_equals_its_replay(tmp_path):
         replayed["model_sha256"],
         replayed["grams"]["training"],
     )
-    assert live["grams"]["total"] == pytest.approx(replayed["grams"]["total"], rel=0.02)
+    assert live["grams"]["total"] == pytest.approx(replayed["grams"]["total"], rel=0.1)  # real waiting counts
     schedules = [[row["devices"] for row in read_csv(f / "rounds.csv")] for f in (folder, tmp_path / "replay")]
     assert schedules[0] == schedules[1]
     assert {"ledger.csv", "model.safetensors", "experiment.json", "report.html"} <= {

@@ -57,7 +57,7 @@ def test_every_option_reaches_the_device_and_files_travel_with_it(tmp_path, monk
     config = device_of(device / "pi.join")
     assert config.signal.actual(NOON, NOON + 3600) == 212
     assert read_series(config.own.production).mean(NOON, NOON + 3600) == 212_000
-    assert (config.timezone, config.hours(), config.link.name) == ("Asia/Tokyo", (0, 23), "lte")
+    assert (config.timezone, config.hours(), config.link) == ("Asia/Tokyo", (0, 23), "lte")
     assert (config.estimator.name, config.allows) == ("pixel-5", {"details", "activations"})
     assert (config.own.data, config.own.model) == (str(device / "mine"), f"{device / 'net.py'}:build")
     assert device_of(device / "pi.join", {"data": "device"}).own.data == str(device)

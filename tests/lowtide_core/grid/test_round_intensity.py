@@ -53,5 +53,5 @@ def test_past_the_trace_nothing_is_held():
 
 
 def test_a_link_without_a_sidelink_goes_up_and_down():
-    assert load_link("lte").peer_joules(1000, pue=1.5) == pytest.approx(8 / 15 + 1.5 * 8 / 25)
+    assert load_link("savazzi-lte").peer_joules(1000, pue=1.5) == pytest.approx(8 / 15 + 1.5 * 8 / 25)
     assert load_link("10/50/100").peer_joules(1000, pue=1.5) == pytest.approx(0.08)

@@ -1,0 +1,121 @@
+"""The physical accounting, against figures worked out by hand."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+import lowtide
+from lowtide_coordinator.accounting.overheads import overheads
+from lowtide_core.accounting import units
+from lowtide_core.accounting.coefficients import load_coefficients
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.accounting.power import DevicePower
+from lowtide_core.errors import Refused
+from lowtide_profiles.links import load_link
+from tests.support import ROOT, run_tiny, tiny
+from tests.support.simulation import DEVICES, ROUNDS, SCENARIOS, Faults, World
+
+PHONE = DevicePower.typical("phone", load_coefficients())
+W1 = {"rounds": 100, "fleet.devices": 100, "selection.per_round": 10, "data.dataset": "mnist", "training.epochs": 5}
+W1 |= {"data.samples_per_device": 600}
+
+
+def turn(link_name, training_joules):
+    link = load_link(link_name)
+    sent = {"upload": 797_247, "download": 797_275}
+    joules = {"training": training_joules, "wake": link.connection_joules}
+    joules |= {way: link.joules(way, size, pue=1.5) for way, size in sent.items()}
+    rows = [Entry(0, a, joules=j, grams=units.grams(j, 500), bytes=sent.get(a, 0)) for a, j in joules.items()]
+    rows += list(overheads(rows, "phone", link, PHONE))
+    return sum(row.joules for row in rows), sum(row.grams for row in rows)
+
+
+def test_a_turn_on_wifi_and_its_traffic_on_lte():
+    assert turn("wifi", 4.332852) == pytest.approx((7.783, 1.081e-3), rel=2e-4)
+    assert turn("lte", 0.0)[0] == pytest.approx(38.27, rel=2e-4)
+
+
+def test_a_message_between_peers_pays_for_both_legs():
+    assert load_link("wifi").whole_joules("peer", 1e6, pue=1.5) == pytest.approx(0.5 + 0.16 + 2 * 0.4)
+
+
+def test_a_wake_lock_is_extra_for_every_second(tmp_path):
+    settings = {"fleet.grids": 500}
+    free, held = (run_tiny(tmp_path / str(x), settings | {"fleet.wake_lock": x}, "dry-run") for x in (False, True))
+    assert (held.grams["total"] - free.grams["total"]) / (6 * 4) == pytest.approx(1.44, rel=1e-4)
+    assert (held.wall.joules - free.wall.joules) / (6 * 4) == pytest.approx(10_368, rel=1e-4)
+
+
+def test_a_hundred_phones_for_a_hundred_days(tmp_path):
+    summary = run_tiny(tmp_path, W1, "dry-run")
+    assert summary.grams["total"] == pytest.approx(1.53, rel=0.03)
+    assert summary.grams["communication"] / summary.grams["total"] == pytest.approx(0.12, abs=0.02)
+    assert summary.grams_range == pytest.approx([1.4, 2.2], rel=0.06)
+    assert summary.wall.joules / 3.6e6 == pytest.approx(76.8, rel=1e-3)
+    assert summary.embodied_grams == pytest.approx(1.85, rel=0.01)
+    assert summary.wall.embodied_grams == pytest.approx(511_000, rel=0.01)
+
+
+def test_back_to_back_the_hardware_is_on_only_while_rounds_work(tmp_path):
+    summary = run_tiny(tmp_path, {"clock.back_to_back": True}, "dry-run")
+    trainings = [entry for entry in lowtide.read(tmp_path).ledger() if entry.activity == "training"]
+    slowest = sum(max(entry.seconds for entry in trainings if entry.round == number) for number in range(4))
+    assert summary.wall.seconds == pytest.approx(slowest + 4, rel=0.02)
+
+
+def test_a_pi_is_never_taken_to_be_asleep(tmp_path):
+    run_tiny(tmp_path, {"fleet.profiles": "raspberry-pi-4"}, "dry-run")
+    rest = [entry for entry in lowtide.read(tmp_path).ledger() if entry.activity in ("idle", "sleep")]
+    assert {entry.activity for entry in rest} == {"idle"}
+    assert 2 < sum(entry.joules for entry in rest) / (6 * 4 * 86_400) < 4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_second_of_each_device_is_counted_once_whatever_the_faults(tmp_path, seed):
+    mode, strategy = SCENARIOS[seed % len(SCENARIOS)]
+    settings = {"timing.join": "2d"}  # a device's rest counts from when it joins
+    world = World(tmp_path, mode, strategy, Faults.drawn(random.Random(seed)), seed, settings)
+    world.run()
+    rest, clock = Counter(), Counter()
+    for entry in world.store.ledger():
+        rest[entry.round] += entry.seconds * (entry.activity in ("idle", "sleep"))
+        clock[entry.round] += entry.seconds * (entry.activity == "infrastructure")
+    assert clock == dict.fromkeys(range(ROUNDS), 86_400) and rest == dict.fromkeys(range(ROUNDS), DEVICES * 86_400)
+
+
+def test_a_coefficient_that_is_set_moves_the_total_and_narrows_the_range(tmp_path):
+    usual = run_tiny(tmp_path / "usual", {}, "dry-run")
+    certain = {f"coefficients.{name}": [each.central] * 3 for name, each in load_coefficients().items()}
+    narrow = run_tiny(tmp_path / "narrow", certain, "dry-run")
+    assert usual.grams_range[0] < usual.grams["total"] < usual.grams_range[1]
+    assert narrow.grams_range == pytest.approx([narrow.grams["total"]] * 2)
+    doubled = run_tiny(tmp_path / "doubled", {"coefficients.wifi_up": 1}, "dry-run")
+    assert doubled.grams["upload"] == pytest.approx(2 * usual.grams["upload"], rel=1e-3)
+
+
+def test_the_worlds_mean_grid_widens_the_range(tmp_path):
+    guessed, known = (run_tiny(tmp_path / str(g), {"fleet.grids": g}, "dry-run") for g in ("world", 458))
+    assert math.isclose(guessed.grams["total"], known.grams["total"], rel_tol=1e-3)
+    assert guessed.grams_range[0] < known.grams_range[0] / 5 and guessed.grams_range[1] > known.grams_range[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("wifi_upp", 1, "Did you mean 'wifi_up'"),
+        ("wifi_up", [3, 2, 1], "low, central, high"),
+        ("wifi_up", 0, "above 0"),
+        ("phone_efficiency", 75, "1 at most"),
+    ],
+)
+def test_a_bad_coefficient_is_refused_with_its_cause(name, value, cause):
+    with pytest.raises(Refused, match=cause):
+        tiny({f"coefficients.{name}": value})
+
+
+def test_the_manual_gives_every_coefficient_as_it_is():
+    page = (ROOT / "docs/reference/coefficients.md").read_text(encoding="utf-8")
+    for name, each in load_coefficients().items():
+        assert f"| `{name}` | {each.central:g} | {each.low:g} to {each.high:g} | {each.source} |" in page
