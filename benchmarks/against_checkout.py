@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 MODES = ("fa-d", "fa", "cfa", "split", "centralized")
@@ -75,6 +76,7 @@ def compare(before, after):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     if len(sys.argv) == 1:
         print(json.dumps(replay_all()))
     else:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 
 EXPERIMENT, STRATEGIES, SEEDS = "gao-fashion-mnist-2", ["random", "ca-fcs"], 4
 
@@ -19,6 +20,7 @@ def cpu_s(*commands: list[str]) -> float:
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     cells = [(strategy, seed) for strategy in STRATEGIES for seed in range(SEEDS)]
     loop = cpu_s(*(["replay", "--set", f"selection.strategy={name}", "--set", f"seed={seed}"] for name, seed in cells))
     together = cpu_s(["compare", "--vary", f"selection.strategy={','.join(STRATEGIES)}", "--seeds", str(SEEDS)])

@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 from lowtide_core.data.settings import Data
@@ -44,4 +45,5 @@ def main(dataset, folder):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(*sys.argv[1:])

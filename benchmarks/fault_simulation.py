@@ -4,6 +4,7 @@ Usage: python -m benchmarks.fault_simulation [SEEDS [FIRST]]
 """
 
 import sys
+from argparse import ArgumentParser, RawTextHelpFormatter
 
 from tests.support.simulation import simulate
 
@@ -21,4 +22,5 @@ def main(seeds=1000, first=0):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     sys.exit(main(*map(int, sys.argv[1:])))

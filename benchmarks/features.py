@@ -6,6 +6,7 @@ Usage: python -m benchmarks.features FASHION_MNIST_FOLDER [WORD]    (WORD picks 
 import os
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 import lowtide
@@ -58,4 +59,5 @@ def main(data, word=""):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(*sys.argv[1:])

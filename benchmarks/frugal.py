@@ -1,6 +1,6 @@
 """The frugal recipe against plain CA-FCS, as the tables of docs/results.md.
 
-    python benchmarks/frugal.py PART... --nsw AU-NSW_2024_hourly.csv [--fashion-mnist DIR] [--out DIR]
+    python benchmarks/frugal.py PART... --nsw AU-NSW_2024_hourly.csv [--no-train] [--savazzi] [--out DIR]
 
 Each run has a folder under --out, and a finished one is not run again: delete it after a change to the code.
 """
@@ -34,8 +34,10 @@ SPLITS: dict[str, Settings] = {
     "six": {"data.partition": "labels", "data.labels_per_device": 6},
     "two": {"data.partition": "labels", "data.labels_per_device": 2},
 }
+PERFECT = "#forecast=actual"
 STATES = ("AU-NSW", "AU-VIC", "AU-QLD", "AU-SA", "AU-TAS")
 FRUGAL: Settings = {"recipe": "frugal"}
+SAVAZZI: Settings = {"fleet.link": "savazzi-wifi", "fleet.fixed_share": 0}
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,10 @@ class Scenario:
     out: Path
     seeds: range
     workers: int
+    train: bool
 
     def run(self, variant: str, settings: Settings, *, train: bool = True) -> list[Outcome]:
-        return [self._cell(variant, settings | {"seed": seed}, train) for seed in self.seeds]
+        return [self._cell(variant, settings | {"seed": seed}, train and self.train) for seed in self.seeds]
 
     def _cell(self, variant: str, settings: Settings, train: bool) -> Outcome:
         folder = self.out / self.name / f"{variant}-{settings['seed']}"
@@ -75,7 +78,14 @@ class Scenario:
 def scenario(options: argparse.Namespace, name: str, settings: Settings, seeds: int | None = None) -> Scenario:
     base = W1 | {"fleet.grids": [options.nsw], "data.dir": options.fashion_mnist} | settings
     given = {key: value for key, value in base.items() if value is not None}
-    return Scenario(name, given, options.out, range(seeds or options.seeds), options.workers)
+    if options.savazzi:
+        name, given = f"{name}-savazzi", SAVAZZI | given | foreseen(given)
+    out = options.out / "dry" if options.no_train else options.out
+    return Scenario(name, given, out, range(seeds or options.seeds), options.workers, not options.no_train)
+
+
+def foreseen(settings: Settings) -> Settings:
+    return {"fleet.grids": [f"{grid.removesuffix(PERFECT)}{PERFECT}" for grid in settings["fleet.grids"]]}
 
 
 def by_split(options: argparse.Namespace, name: str, settings: Settings, seeds: int | None = None) -> list[Scenario]:
@@ -84,6 +94,8 @@ def by_split(options: argparse.Namespace, name: str, settings: Settings, seeds: 
 
 def spread(values: Iterable[float | None]) -> str:
     figures = [value for value in values if value is not None]
+    if not figures:
+        return "-"
     return f"{fmean(figures):.2f}" + (f" ± {stdev(figures):.2f}" if len(figures) > 1 else "")
 
 
@@ -156,11 +168,12 @@ def ablation(options: argparse.Namespace) -> Iterator[list[str]]:
 def carbon(options: argparse.Namespace) -> Iterator[list[str]]:
     """Without training. Each change applies to plain CA-FCS and to the recipe alike."""
     changes: dict[str, Settings] = {
-        "as-it-is": {},
-        "fifth-fixed": {"fleet.fixed_share": 0.2},
+        "nothing-fixed": {"fleet.fixed_share": 0},
+        "two-fifths-fixed": {"fleet.fixed_share": 0.4},
         "traffic-uncounted": {"selection.count_traffic": False},
         "six-hour-windows": {"fleet.window_hours": 6},
         "lte": {"fleet.link": "lte"},
+        "wake-lock": {"fleet.wake_lock": True},
     }
     yield ["Change", "Training g", "Total g"]
     for name, settings in changes.items():
@@ -169,15 +182,19 @@ def carbon(options: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def planned(options: argparse.Namespace) -> Iterator[list[str]]:
-    """Training grams alone, over 20 fleets. A trace without forecasts is its own perfect forecast."""
-    fleets = scenario(options, "planned", {}, seeds=20)
-    runs = {name: fleets.run(name, {"selection.strategy": name}, train=False) for name in ("ca-fcs", "planned")}
-    yield ["Strategy", "Training g", "Above hindsight, mean", "At worst", "Fleets worse than ca-fcs", "Short rounds"]
-    for name, outcomes in runs.items():
+    """Training grams alone, on the trace's default forecast and on a perfect one. Each seed is a fleet."""
+    fleets = scenario(options, "planned", {})
+    runs = {("random", "default"): fleets.run("random", {"selection.strategy": "random"}, train=False)}
+    for forecast, grids in {"default": {}, "perfect": foreseen(fleets.settings)}.items():
+        for name in ("ca-fcs", "planned"):
+            runs[name, forecast] = fleets.run(f"{name}-{forecast}", grids | {"selection.strategy": name}, train=False)
+    yield ["Strategy", "Forecast", "Training g", "Above hindsight, mean", "At worst", "Worse than ca-fcs", "Short"]
+    for (name, forecast), outcomes in runs.items():
         excess = [outcome.training_grams / (outcome.hindsight_grams or math.nan) - 1 for outcome in outcomes]
-        pairs = zip(outcomes, runs["ca-fcs"], strict=True)
+        pairs = zip(outcomes, runs["ca-fcs", forecast], strict=True)
         yield [
             name,
+            forecast,
             f"{fmean(outcome.training_grams for outcome in outcomes):.3f}",
             f"{fmean(excess):.3%}",
             f"{max(excess):.3%}",
@@ -199,6 +216,10 @@ def main() -> None:
     for dataset in ("fashion-mnist", "mnist", "cifar10"):
         parser.add_argument(f"--{dataset}", metavar="DIR", help="where its files lie; default: the cache")
     parser.add_argument("--splits", nargs="+", choices=SPLITS, default=list(SPLITS))
+    parser.add_argument("--no-train", action="store_true", help="the grams alone; needs no data set")
+    parser.add_argument(
+        "--savazzi", action="store_true", help="that paper's Wi-Fi and accounting, perfect forecasts and no fixed share"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("runs/frugal"))

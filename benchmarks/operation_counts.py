@@ -6,6 +6,8 @@ given the models as they are. Weights are random, so only the models' configurat
 Usage: python benchmarks/operation_counts.py    (needs transformers and peft)
 """
 
+from argparse import ArgumentParser, RawTextHelpFormatter
+
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -95,4 +97,5 @@ def main():
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main()

@@ -10,6 +10,7 @@ The file has the columns phone, inputs, outputs, batch, sequence and time.
 import csv
 import random
 import sys
+from argparse import ArgumentParser, RawTextHelpFormatter
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -77,4 +78,5 @@ def main(path):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(sys.argv[1])

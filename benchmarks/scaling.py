@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser, RawTextHelpFormatter
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def jobs(scratch):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     print(f"--help: {min(measure('--help')[0] for _ in range(5)):.2f} s")
     with tempfile.TemporaryDirectory() as folder:
         for number, (name, arguments) in enumerate(jobs(Path(folder))):

@@ -4,6 +4,7 @@ python -m benchmarks.lan.consensus
 """
 
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 from benchmarks.lan.support import Lab, check
@@ -27,5 +28,6 @@ def main(folder: Path) -> str:
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     with tempfile.TemporaryDirectory() as scratch:
         print(main(Path(scratch)))

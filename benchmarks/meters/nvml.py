@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import time
+from argparse import ArgumentParser, RawTextHelpFormatter
 
 import torch
 
@@ -42,4 +43,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main()

@@ -3,6 +3,7 @@
     python benchmarks/papers/gao_savings.py [--nsw TRACE.csv] [--states NSW VIC QLD SA TAS] [--seeds 5] [--out DIR]
 
 Neither strategy reads a loss, so nothing is trained and no data set is needed. Each seed is a fleet that both share.
+As in the paper, devices know their grids' true intensities.
 """
 
 import argparse
@@ -23,17 +24,18 @@ def main() -> None:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/gao-savings"))
     options = parser.parse_args()
+    nsw, *states = (f"{grid}#forecast=actual" for grid in (options.nsw, *options.states))
     fashion, cifar = "gao-fashion-mnist-2", "gao-cifar100-20"
     scenarios = {
         **{f"{n}% by day": (fashion, {"fleet.daytime_share": n / 100}) for n in (10, 20, 30, 40)},
-        "Five states": (fashion, {"fleet.grids": options.states}),
+        "Five states": (fashion, {"fleet.grids": states}),
         **{f"CIFAR-100, cap {cap}": (cifar, {"selection.max_selections": cap}) for cap in (20, 40)},
     }
     print("| Scenario | Random, g | CA-FCS, g | CA-FCS's trainings | Saved for each training, % |\n" + "|---" * 5 + "|")
     for number, (name, (experiment, settings)) in enumerate(scenarios.items()):
         comparison = lowtide.compare(
             experiment,
-            {"fleet.grids": [options.nsw]} | settings,
+            {"fleet.grids": [nsw]} | settings,
             vary={"selection.strategy": STRATEGIES},
             seeds=options.seeds,
             out=options.out / str(number),

@@ -5,6 +5,7 @@ Usage: python benchmarks/papers/robots.py OUT [MODE...]
 
 import csv
 import sys
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 from statistics import fmean
 
@@ -50,4 +51,5 @@ def main(out, *modes):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(*sys.argv[1:])

@@ -2,12 +2,13 @@
 
 Usage: python benchmarks/split/carbon.py CIFAR10_FOLDER TRACES_FOLDER [PROFILE]
 
-TRACES_FOLDER holds Electricity Maps' hourly files for 2024. Nothing is trained, since every cut gives the
-same model, and the same bytes are sent and counted without it.
+TRACES_FOLDER holds Electricity Maps' hourly files for 2024, and forecasts are perfect. Nothing is trained, since every
+cut gives the same model, and the same bytes are sent and counted without it.
 """
 
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from lowtide.runner.runs import run_experiment
 from lowtide_coordinator.storage.record import Record
 from lowtide_core.runtime.policy import DRY_RUN
 
-CABLE = "1e6/1e6"
+CABLE = "ethernet"
 CUTS = range(1, 9)
 SETTING = {
     "mode": "split",
@@ -57,7 +58,7 @@ def emitted(settings):
 
 def main(data, traces, profile=None):
     def trace(zone):
-        return str(Path(traces) / f"{zone}_2024_hourly.csv")
+        return str(Path(traces) / f"{zone}_2024_hourly.csv#forecast=actual")
 
     print("| Scenario | Whole, g | Best fixed cut | Its g | Moving, g | Less than the best | Trainings at each cut |")
     for name, (zones, server, extra) in SCENARIOS.items():
@@ -76,4 +77,5 @@ def main(data, traces, profile=None):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(*sys.argv[1:])

@@ -7,6 +7,7 @@ The time is that of the agent's whole process while it trains, with its share of
 
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 import numpy as np
@@ -59,4 +60,5 @@ def main(data, model="resnet18", *cuts):
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main(*sys.argv[1:])

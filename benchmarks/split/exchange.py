@@ -6,6 +6,7 @@ Usage: python -m benchmarks.split.exchange
 import os
 import sys
 import tempfile
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 import numpy as np
@@ -88,4 +89,5 @@ def main():
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main()

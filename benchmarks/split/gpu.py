@@ -6,6 +6,7 @@ Usage: python -m benchmarks.split.gpu
 import os
 import tempfile
 import time
+from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 import numpy as np
@@ -89,4 +90,5 @@ def main():
 
 
 if __name__ == "__main__":
+    ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
     main()
