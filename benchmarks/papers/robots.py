@@ -14,15 +14,15 @@ import numpy as np
 from lowtide.config.experiment_file import load_experiment
 from lowtide.runner.handle import Observer
 from lowtide.runner.runs import run_experiment
+from lowtide_core.learning.environments.base import Environment
 from lowtide_core.runtime.policy import REPLAY
-from tests.support.simulation import World
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "robots.toml"
 SEEDS = (0, 1, 2)
 
 
 def random_policy(episodes=5000):
-    world, rng = World("robot-grid", 1000), np.random.default_rng(0)
+    world, rng = Environment("robot-grid", 1000), np.random.default_rng(0)
     completed = [list(world.episode(lambda _: int(rng.integers(world.actions)), seed)) for seed in range(episodes)]
     returns = [sum(step.reward for step in steps) for steps in completed]
     print(
