@@ -81,6 +81,7 @@ class RunClient:
         run, sender = self.run, None if quiet else self._estimates
         # Until the coordinator has this device's details, it would add an assumed supply's loss to a meter's rows.
         too_early = self._reconciler is not None and not (self.runner or self._problem or run.finished)
+        power = self.ledger.power if sender and sender.estimates else None
         return CheckIn(
             run.run,
             incarnation,
@@ -90,6 +91,8 @@ class RunClient:
             samples=sender.work_size.samples if sender and sender.estimates else 0,
             estimates=sender.estimates if sender else None,
             details=sender.details if sender else None,
+            hardware=power.hardware if power else None,
+            wake_lock=power.wake_lock if power else False,
             ledger_id=run.ledger_id,
             first_entry=run.first_entry,
             entries=() if quiet or too_early else tuple(run.entries[:MAX_ENTRIES]),

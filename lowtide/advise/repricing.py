@@ -118,12 +118,12 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
 
 
 def _powers(experiment: Experiment, devices: list[DeviceRecord], table: Coefficients) -> dict[str, DevicePower]:
-    """A device that did not tell its own is taken to be as the fleet's profiles say. Only phones have a wake lock."""
+    """A device that told nothing of its hardware is taken to be as the fleet's profiles say. Only phones hold a wake lock."""
     assumed = functools.cache(lambda name: power_of(load_profile(name), table))
     profiles, powers = experiment.fleet.profiles, {"": DevicePower.typical("phone", table)}
     for device in devices:
-        told = device.details.power if device.details else None
-        powers[device.name] = told or assumed(profiles[device.device_index % len(profiles)])
+        profile = profiles[device.device_index % len(profiles)]
+        powers[device.name] = device.power(functools.partial(assumed, profile), table)
     return powers
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lowtide_core.accounting.coefficients import Accounting
+from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
@@ -194,6 +195,8 @@ class CheckIn:
     samples: int = 0
     estimates: Estimates | None = None
     details: Details | None = None
+    hardware: Hardware | None = None  # with the estimates, from every device: its rest cannot be guessed without them
+    wake_lock: bool = False
     ledger_id: int = 0  # entries are numbered from 0 under each id
     first_entry: int = 0
     entries: tuple[Entry, ...] = ()  # ledger rows that the coordinator has not confirmed

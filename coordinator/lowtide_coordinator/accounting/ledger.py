@@ -20,13 +20,14 @@ _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device ma
 class ServerLedger:
     """The coordinator's part of the ledger: its own work, the rows that devices send, and all that follows from them.
 
-    Where a device keeps its details private, the fleet's link and profiles are assumed for it.
+    Where a device keeps its details private, the fleet's link is assumed for it, and typical hardware of its kind.
     """
 
     def __init__(self, registry: DeviceRegistry, resolved: ResolvedExperiment) -> None:
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
         self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
+        self._coefficients = resolved.coefficients
         self._assumed = [resolved.assumed_power(profile) for profile in resolved.profiles]
         self._rest = RestCounter(resolved) if resolved.config.accounting == "physical" else None
         self._payloads: dict[str, Counter[TrafficKind]] = {}
@@ -39,8 +40,8 @@ class ServerLedger:
         return self._link if details is None else details.link
 
     def power_of(self, device_index: int) -> DevicePower | None:
-        details, assumed = self.registry.devices[device_index].details, self._assumed[device_index % len(self._assumed)]
-        return assumed and ((details and details.power) or assumed)
+        assumed = self._assumed[device_index % len(self._assumed)]
+        return assumed and self.registry.devices[device_index].power(lambda: assumed, self._coefficients)
 
     def count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
         """Of what the coordinator sends. Where the receiver pays, the device counts that instead."""

@@ -2,13 +2,16 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from lowtide_coordinator.devices.states import CONNECTION, PARTICIPATION, Connection, DeviceEvent, Participation
+from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
 from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, Lease, Task, TaskResult
 
@@ -36,6 +39,8 @@ class DeviceRecord:
     problem: str = ""  # why it cannot take part
     samples: int = 0
     details: Details | None = None
+    hardware: Hardware | None = None
+    wake_lock: bool = False
     estimates: Estimates | None = None
     until: int = 0  # its lease: it is not needed before this round
     lease_s: float = 0.0
@@ -93,9 +98,19 @@ class DeviceRecord:
         self.incarnation, self.sequence, self.has_config = message.incarnation, message.sequence, message.run == run
         self.until, self.lease_s = 0, 0.0
 
+    def power(self, assumed: Callable[[], DevicePower], table: Coefficients) -> DevicePower:
+        """As it told, or else what is typical of its hardware. `assumed` is for a device that has told neither."""
+        if self.details is not None and self.details.power is not None:
+            return self.details.power
+        if self.hardware is None:
+            return assumed()
+        return DevicePower.typical(self.hardware, table).under_wake_lock(self.wake_lock)
+
     def on_progress(self, message: CheckIn) -> None:
         """Takes in what a check-in says of this run."""
         self.samples, self.details = message.samples or self.samples, message.details or self.details
+        if message.hardware is not None:
+            self.hardware, self.wake_lock = message.hardware, message.wake_lock
         if message.began_in == self.selected_in:
             self._count_training()
         if message.round > self.selected_in:

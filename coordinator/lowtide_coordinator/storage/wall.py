@@ -59,10 +59,6 @@ def embodied_grams(
 
 
 def _grams_per_s(description: Description, device: DeviceRecord) -> float:
-    power, assumed, table = (
-        device.details and device.details.power,
-        description.assumed_devices,
-        description.coefficients,
-    )
-    hardware = power.hardware if power else assumed[device.device_index % len(assumed)][0]
+    assumed, table = description.assumed_devices, description.coefficients
+    hardware = device.hardware or assumed[device.device_index % len(assumed)][0]
     return 1000 * table[f"{hardware}_embodied_kg"][1] / (table[f"{hardware}_years"][1] * _YEAR_S)

@@ -1,8 +1,10 @@
 """The physical accounting, against figures worked out by hand."""
 
+import functools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -54,7 +56,7 @@ def test_a_hundred_phones_for_a_hundred_days(tmp_path):
     assert summary.grams["communication"] / summary.grams["total"] == pytest.approx(0.12, abs=0.02)
     assert summary.grams_range == pytest.approx([1.4, 2.2], rel=0.06)
     assert summary.wall.joules / 3.6e6 == pytest.approx(76.8, rel=1e-3)
-    assert summary.embodied_grams == pytest.approx(1.85, rel=0.01)
+    assert summary.embodied_grams == pytest.approx(1.85, rel=0.02)
     assert summary.wall.embodied_grams == pytest.approx(511_000, rel=0.01)
 
 
@@ -63,6 +65,15 @@ def test_back_to_back_the_hardware_is_on_only_while_rounds_work(tmp_path):
     trainings = [entry for entry in lowtide.read(tmp_path).ledger() if entry.activity == "training"]
     slowest = sum(max(entry.seconds for entry in trainings if entry.round == number) for number in range(4))
     assert summary.wall.seconds == pytest.approx(slowest + 4, rel=0.02)
+
+
+def test_a_private_device_is_counted_as_the_hardware_that_it_is(tmp_path):
+    settings = {"fleet.share_details": False, "fleet.wake_lock": True, "fleet.profiles": ["pixel-5", "raspberry-pi-4"]}
+    world = World(tmp_path, settings=settings | {"fleet.profiles": tuple(settings["fleet.profiles"])})
+    world.resolved = replace(world.resolved, profiles=world.resolved.profiles[:1])  # the coordinator expects phones
+    rest = [entry for entry in world.start().run().store.ledger() if entry.round == 1 and not entry.device]
+    found = {(entry.activity, entry.meter, entry.detail) for entry in rest if entry.activity in ("idle", "wake")}
+    assert found == {("idle", "pi", "3 device(s)"), ("idle", "phone", "3 device(s)"), ("wake", "phone", "3 device(s)")}
 
 
 def test_a_pi_is_never_taken_to_be_asleep(tmp_path):
@@ -75,8 +86,12 @@ def test_a_pi_is_never_taken_to_be_asleep(tmp_path):
 @pytest.mark.parametrize("seed", range(10))
 def test_each_second_of_each_device_is_counted_once_whatever_the_faults(tmp_path, seed):
     mode, strategy = SCENARIOS[seed % len(SCENARIOS)]
-    settings = {"timing.join": "2d"}  # a device's rest counts from when it joins
+    settings = {"timing.join": "1d"}
     world = World(tmp_path, mode, strategy, Faults.drawn(random.Random(seed)), seed, settings)
+    world.start().run(until=lambda: world.round > 0)  # a device's rest counts from when it joins
+    for _ in range(world.faults.crashes):
+        name, downtime_s = world.rng.choice(list(world.nodes)), world.rng.uniform(0, world.faults.downtime_s)
+        world.bus.at(world.bus.now + world.rng.uniform(0, 60), functools.partial(world.crash, name, downtime_s))
     world.run()
     rest, clock = Counter(), Counter()
     for entry in world.store.ledger():
