@@ -118,7 +118,7 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
 
 
 def _powers(experiment: Experiment, devices: list[DeviceRecord], table: Coefficients) -> dict[str, DevicePower]:
-    """A device that told nothing of its hardware is taken to be as the fleet's profiles say. Only phones hold a wake lock."""
+    """A device that told nothing of its hardware is as the fleet's profiles say. Only phones hold a wake lock."""
     assumed = functools.cache(lambda name: power_of(load_profile(name), table))
     profiles, powers = experiment.fleet.profiles, {"": DevicePower.typical("phone", table)}
     for device in devices:

@@ -45,7 +45,7 @@ def total_draws(origins: Iterable[OriginTotals], table: Coefficients) -> NDArray
 
 
 def _grid_factors(grid: Coefficient) -> NDArray[np.float64]:
-    """Its low and high are the 5th and 95th percentiles of the countries, and its central value stands for their median."""
+    """From the countries' 5th to their 95th percentile, with the world's mean in the middle."""
     shares = seeds.stream(0, f"coefficient {GRID}").random(DRAWS)
     return np.interp(shares, (0.05, 0.5, 0.95), (grid.low, grid.central, grid.high)) / grid.central
 

@@ -97,7 +97,9 @@ def test_each_second_of_each_device_is_counted_once_whatever_the_faults(tmp_path
     for entry in world.store.ledger():
         rest[entry.round] += entry.seconds * (entry.activity in ("idle", "sleep"))
         clock[entry.round] += entry.seconds * (entry.activity == "infrastructure")
-    assert clock == dict.fromkeys(range(ROUNDS), 86_400) and rest == dict.fromkeys(range(ROUNDS), DEVICES * 86_400)
+    lasted = {record.round: record.seconds for record in world.store.rounds()}
+    assert len(lasted) == ROUNDS and dict(clock) == pytest.approx(lasted)
+    assert dict(rest) == pytest.approx({number: DEVICES * seconds for number, seconds in lasted.items()})
 
 
 def test_a_coefficient_that_is_set_moves_the_total_and_narrows_the_range(tmp_path):
