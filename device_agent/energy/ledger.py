@@ -58,8 +58,8 @@ class DeviceLedger:
             self.record(self.accountant.connection(round, self.link, self.instant()))
 
     def record_work(self, round: int, activity: Activity, attempt: int, cost: Cost, detail: str = "") -> None:
-        if activity == "training" and not self._run.config.sleeps:  # it stays connected, yet its radio has to wake
-            self.record_connection()
+        if activity == "training" and cost.seconds and not self._run.config.sleeps:
+            self.record_connection()  # it stays connected, yet its radio has to wake to send the result
         cost = self.as_recorded(cost)
         self.record(self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail))
 

@@ -82,7 +82,7 @@ def leaves(value):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_joules_intensity_zone_and_hours_leave_only_a_device_that_shares_them(tmp_path, shared):
-    _, heard = overhear(tmp_path, {"fleet.share_details": shared})
+    summary, heard = overhear(tmp_path, {"fleet.share_details": shared})
     said = [leaf for topic, packet in heard if "/up/" in topic for leaf in leaves(packet)]
     own = read_csv(tmp_path / "device-0" / "ledger.csv")
     secrets = [float(row["joules"]) for row in own] + [float(r["grams"]) for r in own if r["activity"] != "training"]
@@ -92,7 +92,7 @@ def test_joules_intensity_zone_and_hours_leave_only_a_device_that_shares_them(tm
     assert {word in text for word in ("joules", "Hobart", "hours", "pixel", "437.25", "battery")} == {shared}
 
     sleep = [row for row in read_csv(tmp_path / "run" / "ledger.csv") if row["activity"] == "sleep"]
-    asleep_joules = 6 * 4 * 86_400 * 0.17 * 0.75
+    asleep_joules = 6 * summary.wall.seconds * 0.17 * 0.75
     grams = sum(float(row["grams"]) for row in sleep)
     assert grams == pytest.approx(asleep_joules / 3.6e6 * (INTENSITY if shared else 100))
     assert all(("coordinator's grid" in row["note"]) != shared for row in sleep)

@@ -24,7 +24,8 @@ EPOCH = 1.7e9
 class Hardware:
     """Draws power for what its agent is seen to do, and knows nothing of ledgers."""
 
-    def __init__(self, clock):
+    def __init__(self, clock, stays_connected=False):
+        self._stays_connected, self._radio_asleep = stays_connected, False  # it winds down during a training
         self.clock, self.radio, self.busy = clock, Counter(), []
         self.readings = []  # the instant and the joules of each
 
@@ -41,11 +42,14 @@ class Hardware:
             actions = handle(event, now)
             for action in actions:
                 if isinstance(action, events.Publish):
+                    if self._radio_asleep and now >= self.busy[-1][1]:
+                        self.radio["wake"], self._radio_asleep = self.radio["wake"] + CONNECTION, False
                     self.radio["upload"] += UP * wire.link_bytes(action.topic, len(action.packet)) / 1e6
                 elif isinstance(action, events.Connect):
-                    self.radio["wake"] += CONNECTION
+                    self.radio["wake"], self._radio_asleep = self.radio["wake"] + CONNECTION, False
                 elif isinstance(action, events.Compute) and action.seconds:
                     self.busy.append((now, now + action.seconds))
+                    self._radio_asleep = self._stays_connected
             return actions
 
         agent.handle = watched
@@ -90,7 +94,7 @@ class MeteredWorld(simulation.World):
         parts = resolved, describe(resolved), build_fleet(replace(resolved, policy=REPLAY))
         with mock.patch.object(simulation, "marking_experiment", lambda *_: parts):
             super().__init__(folder)
-        self.hardware = {name: Hardware(lambda: self.bus.now) for name in self.devices}
+        self.hardware = {name: Hardware(lambda: self.bus.now, not resolved.config.sleeps) for name in self.devices}
         self._meter, self._shelf, self._attributes = meter, shelf, attributes
 
     def start(self, *names):

@@ -87,7 +87,9 @@ def test_a_recorded_profile_predicts_a_different_live_run(tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(time, "sleep", Bench.spend)
         sizes = ("--samples", "10,30", "--epochs", 1, "--repeats", 1)
-        device_command("profile", "record", "--meter", bench, "--model", model, *sizes, "--out", profile)
+        for batch in (2, 10):  # two sizes tell a step's overhead, of which this bench has none
+            options = ("--model", model, *sizes, "--batch-size", batch, "--out", profile)
+            device_command("profile", "record", "--meter", bench, *options)
     assert (load_profile(profile).idle_watts, load_profile(profile).scope) == (IDLE_WATTS, "wall")
 
     monkeypatch.setattr(Bench, "real_clock", time.monotonic)
