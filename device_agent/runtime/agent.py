@@ -82,8 +82,14 @@ class Agent(Machine):
 
     def on_connected(self) -> None:
         self._count_bytes(topics.COORDINATOR, "control", _LOGIN_BYTES)
+        if self._client is not None and not self._client.run.finished:
+            self._client.ledger.record_connection()
         self._retries = self._unanswered = 0
         self._check_in()
+
+    def count_received(self, sender: str, event: events.Received) -> None:
+        if self._client is not None and not self._client.run.finished:
+            self._client.ledger.count_received(sender, "payload" if event.body else "control", event.link_bytes)
 
     def on_message(self, sender: str, message: Message) -> None:
         match message if sender == topics.COORDINATOR else None:
@@ -114,11 +120,12 @@ class Agent(Machine):
         return self._client.runner.mode.answer(sender, request, body)
 
     def unsaved(self) -> Changes | None:
-        if self._client is None or not (self._changed or self._client.ledger.unsaved):
+        if self._client is None or not (self._changed or self._client.ledger.unsaved or self._client.ledger.changed):
             return None
         if self._client.runner is not None:
             self._client.run.mode_state = self._client.runner.mode.pack_state()
         entries, self._client.ledger.unsaved, self._changed = self._client.ledger.unsaved, [], False
+        self._client.ledger.changed = False
         return Changes(self._state, entries)
 
     def _on_instructions(self, instructions: Instructions) -> None:
@@ -156,6 +163,7 @@ class Agent(Machine):
         if self._client is not None:
             self._client.leave()
         self._changed, self._awake_since, self._client = True, self.port.now, self._start_client()
+        self._client.ledger.record_connection()
         self.notify(f"Joining run {instructions.run}.")
 
     def _start_client(self) -> RunClient:

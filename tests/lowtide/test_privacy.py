@@ -92,7 +92,9 @@ def test_joules_intensity_zone_and_hours_leave_only_a_device_that_shares_them(tm
     assert {word in text for word in ("joules", "Hobart", "hours", "pixel", "437.25", "battery")} == {shared}
 
     sleep = [row for row in read_csv(tmp_path / "run" / "ledger.csv") if row["activity"] == "sleep"]
-    assert summary.grams["sleep"] == pytest.approx(16 * 0.864 / 3.6e6 * (INTENSITY if shared else 100))
+    asleep_joules = 6 * summary.wall.seconds * 0.17 * 0.75
+    grams = sum(float(row["grams"]) for row in sleep)
+    assert grams == pytest.approx(asleep_joules / 3.6e6 * (INTENSITY if shared else 100))
     assert all(("coordinator's grid" in row["note"]) != shared for row in sleep)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from lowtide_coordinator.accounting.uncertainty import GRID
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.storage.record import FORMAT, Description
 from lowtide_core import __version__
-from lowtide_core.accounting.units import HOUR_S
+from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
 from lowtide_core.protocol import records
@@ -34,6 +35,7 @@ def describe(resolved: ResolvedExperiment) -> Description:
     for key, ref, _, paths in named_files(experiment):
         if ref.hashed:
             hashes[f"{key} file"] = hashlib.sha256(b"".join(read_bytes(path, 1 << 30) for path in paths)).hexdigest()
+    size = resolved.workload.work_size(resolved.workload.spec.samples or 1)
     return Description(
         FORMAT,
         resolved.policy.kind,
@@ -45,12 +47,25 @@ def describe(resolved: ResolvedExperiment) -> Description:
         {"python": platform.python_version(), "lowtide": __version__} | {n: version(n) for n in ("torch", "numpy")},
         resolved.mode.describe(resolved),
         [experiment.data.first_round(stage) for stage in range(len(experiment.data.stages))],
+        resolved.config.accounting,
+        _coefficients(resolved),
+        [(profile.hardware, profile.cost(size).seconds) for profile in resolved.profiles],
     )
 
 
+def _coefficients(resolved: ResolvedExperiment) -> dict[str, list[float]]:
+    table = {name: [each.low, each.central, each.high] for name, each in resolved.coefficients.items()}
+    for signal in resolved.signals.values():
+        if signal.info.range is not None:  # the grid itself is a guess
+            table[GRID] = [signal.info.range[0], signal.actual(0, DAY_S), signal.info.range[1]]
+    return table
+
+
 def differences(stored: Description, wanted: Description) -> list[str]:
+    """Format 1 hashed profiles as records that had fewer fields."""
+    hashes = {name: h for name, h in stored.hashes.items() if stored.format > 1 or not name.startswith("profile ")}
     found = changed_settings(stored, wanted.experiment, wanted.kind)
-    return found or [f"its {name} has changed" for name, h in stored.hashes.items() if wanted.hashes.get(name) != h]
+    return found or [f"its {name} has changed" for name, h in hashes.items() if wanted.hashes.get(name) != h]
 
 
 def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunKind) -> list[str]:
@@ -65,7 +80,7 @@ def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunK
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "coefficients":
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -74,7 +89,18 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
     yield from (signal.info.describe() for signal in resolved.signals.values() if signal.info.origin != "constant")
     yield from filter(None, (signal.stale for signal in resolved.signals.values()))
-    yield f"Traffic is modelled from the bytes sent; the link '{resolved.link.name}' is a scenario, not a measurement."
+    if resolved.config.accounting == "savazzi":
+        yield f"The accounting is that of Savazzi et al., whose link '{resolved.link.name}' is a scenario."
+    else:
+        yield f"Traffic is modelled from the bytes sent, with published figures for '{resolved.link.name}'."
+    if frozen_bytes := resolved.config.model_spec.frozen_bytes:
+        size = f"{frozen_bytes / 1e6:,.0f}" if frozen_bytes >= 1e7 else f"{frozen_bytes / 1e6:.2g}"
+        yield (
+            f"The model's frozen parameters ({size} MB) are taken to be installed on each device beforehand, "
+            "so their download is not counted."
+        )
+    if (step := resolved.config.model_spec.step) and step.assumed:
+        yield "The model's training step failed on a batch of zeros, so it is counted as three forward passes."
     if resolved.strategy.caveat:
         yield resolved.strategy.caveat
 

@@ -3,15 +3,17 @@
 import json
 import re
 import sqlite3
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal, cast
 
 import safetensors.numpy
 
 from lowtide_coordinator.aggregation.global_model import checkpoint_key, pack_checkpoint
+from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import LedgerCursor
 from lowtide_core import format_1
 from lowtide_core.learning.tensors import ModelSpec
+from lowtide_core.learning.workloads import open_workload
 from lowtide_core.protocol import records
 from lowtide_core.runtime.blob_store import BlobStore
 
@@ -41,7 +43,13 @@ def upgrade_tables(database: sqlite3.Connection, schema: Literal["main", "temp"]
         for table, rows in zip(TABLES, (list(properties.items()), devices, rounds), strict=True):
             database.execute(f"CREATE TABLE {schema}.{table}")
             database.executemany(f"INSERT INTO {table.split()[0]} VALUES (?, ?)", rows)
-        if schema == "main":
+        if schema == "temp":
+            database.execute(
+                "CREATE TEMP VIEW ledger AS SELECT *, 'extra' AS boundary, NULL AS start, NULL AS end FROM main.ledger"
+            )
+        else:
+            for column in ("boundary DEFAULT 'extra'", "start", "end"):
+                database.execute(f"ALTER TABLE ledger ADD COLUMN {column}")
             for statement in ("DROP TABLE facts", "DROP TABLE members", "DROP TABLE rounds", "PRAGMA user_version = 2"):
                 database.execute(statement)
 
@@ -54,6 +62,14 @@ def upgrade_blobs(blobs: BlobStore, spec: ModelSpec) -> None:
             state = format_1.name_tensors(safetensors.numpy.load(cast(bytes, blobs.get(key))), spec)
             model = {tensor.name: state.pop(tensor.name) for tensor in (*spec.parameters, *spec.buffers)}
             blobs.put(checkpoint_key(int(match[1])), pack_checkpoint(model, state), durable=True)
+
+
+def with_format_1_scaling(resolved: ResolvedExperiment) -> ResolvedExperiment:
+    """Without a counted step, recordings are scaled by release 0.1.0's rule, so that one run has one rule."""
+    spec = replace(resolved.workload.spec, step=None)
+    resolved = replace(resolved, workload=open_workload(resolved.workload.config, spec))
+    config = replace(resolved.config, model_spec=spec, mode_settings=resolved.mode.settings(resolved))
+    return replace(resolved, config=config)
 
 
 def _upgrade_description(old: dict[str, Any]) -> dict[str, Any]:
