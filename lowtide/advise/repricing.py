@@ -28,7 +28,7 @@ from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.runtime.policy import POLICIES
 from lowtide_core.settings import TomlTable, merged, parse_table
 from lowtide_profiles.library import load_profile
-from lowtide_profiles.links import load_link, preset_links
+from lowtide_profiles.links import MEASURED_LINKS, load_link, preset_links
 from lowtide_profiles.power import power_of
 
 _GRID_KEYS = ("fleet.grids", "fleet.basis", "fleet.timezone", "server.grid", "clock.start")
@@ -74,6 +74,8 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
     table: TomlTable = description.experiment | {"accounting": description.accounting}
     if table["clock"]["start"] == "wall":
         table["clock"] = table["clock"] | {"start": datetime.fromtimestamp(description.clock_start, UTC).isoformat()}
+    if description.accounting == "savazzi":
+        settings = _toward_physical(description.experiment, settings)
     before, after = (parse_table(each, Experiment) for each in (table, merged(table, read_settings(None, settings))))
 
     accounting = after.accounting or description.accounting
@@ -115,6 +117,15 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
     )
     figures = _figures(before.mode, rows, on_server, len(rounds), fmean(len(round.devices) for round in rounds))
     return repriced, RunScenario(_on_a_flat_grid(after), figures)
+
+
+def _toward_physical(experiment: TomlTable, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As in an experiment, a measured link and the physical accounting go together."""
+    if settings.get("fleet.link") in MEASURED_LINKS and experiment.get("accounting") is None:
+        return {"accounting": "physical", **settings}
+    if settings.get("accounting") == "physical":
+        return {"fleet.link": experiment["fleet"]["link"].removeprefix("savazzi-"), **settings}
+    return settings
 
 
 def _powers(experiment: Experiment, devices: list[DeviceRecord], table: Coefficients) -> dict[str, DevicePower]:

@@ -28,7 +28,7 @@ def advice_lines(advice: Advice) -> Iterator[str]:
     if len({option.rounds for option in advice.options}) == 1:
         yield "Each mode is taken to need the same rounds. If you know better, say so, as in --needs cfa=70."
     if advice.accounting == "physical":
-        yield "These are extra grams, modelled from published figures, with ranges from 5 to 95%."
+        yield "These are extra grams without any wake lock, modelled from published figures, with ranges from 5 to 95%."
     else:
         yield "These figures are modelled, and the links are scenarios, not measurements."
 

@@ -19,6 +19,8 @@ Accounting: TypeAlias = Literal["physical", "savazzi"]
 Overrides: TypeAlias = Mapping[str, float | tuple[float, ...]]  # a central value, or (low, central, high)
 
 DRAWS = 4000
+GRID = "grid"  # a coefficient only where the grid is a guess
+OVERRIDDEN = "Set in the experiment"
 
 
 @dataclass(frozen=True)
@@ -71,4 +73,4 @@ def _overridden(default: Coefficient, values: tuple[float, ...], most: float) ->
     if len(values) == 1:
         low, high = (end / default.central if default.central else 1 for end in (default.low, default.high))
         values = values[0] * low, values[0], min(values[0] * high, most)
-    return replace(default, low=values[0], central=values[1], high=values[2], source="Set in the experiment")
+    return replace(default, low=values[0], central=values[1], high=values[2], source=OVERRIDDEN)

@@ -19,6 +19,7 @@ COMPUTING: tuple[Activity, ...] = ("training", "evaluation", "collection")
 TRANSFERS: tuple[Direction, ...] = get_args(Direction)
 COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
 CONNECTION = "connection"  # the detail of a `wake` row for connecting once
+ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose device's grid is not known
 
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
 _LAST_INSTANT = 4e10  # in the year 3237

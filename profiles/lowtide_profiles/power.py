@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lowtide_core.accounting.coefficients import Coefficients
+from lowtide_core.accounting.coefficients import OVERRIDDEN, Coefficients
 from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
 from lowtide_core.accounting.power import DevicePower
 from lowtide_profiles.profile import Profile
@@ -17,10 +17,10 @@ def above_idle(cost: Cost, profile: Profile) -> Cost:
 
 
 def power_of(profile: Profile, table: Coefficients) -> DevicePower:
-    """A profile of the whole device knows its idle power better than the table does."""
+    """A profile of the whole device knows its idle power better than the defaults do, but not better than the user."""
     power = DevicePower.typical(profile.hardware, table)
     if profile.scope not in WHOLE_DEVICE:
         return power
-    return replace(
-        power, rest_watts=profile.idle_watts, efficiency=1.0 if profile.scope == "wall" else power.efficiency
-    )
+    efficiency, rest = 1.0 if profile.scope == "wall" else power.efficiency, table[f"{profile.hardware}_rest_watts"]
+    rest_watts = rest.central * efficiency if rest.source == OVERRIDDEN else profile.idle_watts
+    return replace(power, rest_watts=rest_watts, efficiency=efficiency)

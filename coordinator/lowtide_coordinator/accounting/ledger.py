@@ -7,13 +7,13 @@ from lowtide_coordinator.accounting.rest import RestCounter
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
-from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Entry
+from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, ON_SERVER_GRID, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.protocol.messages import CheckIn
 from lowtide_core.runtime.port import TrafficKind
 
-_PRIVATE = "on the coordinator's grid, since the device keeps its own private"
+_PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
 _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
 
 

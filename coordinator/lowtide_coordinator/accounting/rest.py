@@ -5,7 +5,7 @@ from dataclasses import replace
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core.accounting import units
-from lowtide_core.accounting.ledger import Activity, Entry
+from lowtide_core.accounting.ledger import ON_SERVER_GRID, Activity, Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Uncovered
@@ -68,7 +68,7 @@ class RestCounter:
             elif grid in self._latest_rates:
                 rate, note = self._latest_rates[grid], f"at the latest intensity that a device on {grid} reported"
             else:
-                rate, note = self._resolved.accountant.intensity.throughout(round), "on the coordinator's grid"
+                rate, note = self._resolved.accountant.intensity.throughout(round), ON_SERVER_GRID
         except Uncovered as error:
             return replace(row, source="unknown", note=str(error))
         return replace(row, grams=units.grams(watts * seconds, rate), note=note)

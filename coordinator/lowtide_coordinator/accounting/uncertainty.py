@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from lowtide_coordinator.storage.record import OriginTotals
 from lowtide_core import seeds
-from lowtide_core.accounting.coefficients import DRAWS, Coefficient, Coefficients
+from lowtide_core.accounting.coefficients import DRAWS, GRID, Coefficient, Coefficients
 from lowtide_core.accounting.ledger import COMPUTING
 from lowtide_profiles.links import MEASURED_LINKS
 
-GRID = "grid"  # a coefficient only where the grid is a guess
 _BY_LINK = {"upload": "up", "peer": "up", "download": "down", "wake": "connection"}
 _BY_HARDWARE = {"wake": "awake_watts", "idle": "rest_watts", "sleep": "rest_watts"}
 

@@ -12,10 +12,11 @@ from lowtide_coordinator.config.experiment import Experiment, Server
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
 from lowtide_core.accounting.accountant import CarbonAccountant
-from lowtide_core.accounting.coefficients import Coefficients, load_coefficients
+from lowtide_core.accounting.coefficients import GRID, Coefficient, Coefficients, load_coefficients
 from lowtide_core.accounting.cost import Cost
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
+from lowtide_core.accounting.units import DAY_S
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.clock import GridClock, parse_duration, time_zone
@@ -35,7 +36,7 @@ from lowtide_profiles.profile import Profile
 
 _WEEK_S = 7 * 86_400.0
 _SERVER = "the server, with its PUE"
-_PHYSICAL_ONLY = '[coefficients] has no effect under the accounting of Savazzi et al. Set accounting = "physical".'
+_PHYSICAL_ONLY = "[coefficients], fleet.wake_lock and clock.back_to_back need a measured link, such as wifi."
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ class ResolvedExperiment:
 
     @functools.cached_property
     def coefficients(self) -> Coefficients:
-        return load_coefficients(self.experiment.coefficients)
+        table = dict(load_coefficients(self.experiment.coefficients))
+        for signal in self.signals.values():
+            if signal.info.range is not None:  # the grid itself is a guess
+                table[GRID] = Coefficient(signal.info.range[0], signal.actual(0, DAY_S), signal.info.range[1])
+        return table
 
     def assumed_power(self, profile: Profile) -> DevicePower | None:
         """Of a device that has this profile of the fleet's. None under the accounting of Savazzi et al."""
@@ -114,8 +119,9 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     warnings = strategy.check(selection, fleet.devices, rounds) if mode.selects else []
     _check_needs(experiment, strategy, policy)
     accounting, table = experiment.accounting or accounting_of(fleet.link), load_coefficients(experiment.coefficients)
-    require(accounting == "physical" or not experiment.coefficients, _PHYSICAL_ONLY)
     link, profiles = load_link(fleet.link, accounting, table), tuple(map(load_profile, fleet.profiles))
+    physical_only = experiment.coefficients or fleet.wake_lock or experiment.clock.back_to_back
+    require(accounting == "physical" or not physical_only, _PHYSICAL_ONLY)
     if fleet.fixed_share is not None:
         profiles = tuple(replace(profile, fixed_share=fleet.fixed_share, fixed_joules=0.0) for profile in profiles)
 

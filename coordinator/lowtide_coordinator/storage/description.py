@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from lowtide_coordinator.accounting.uncertainty import GRID
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.storage.record import FORMAT, Description
 from lowtide_core import __version__
-from lowtide_core.accounting.units import DAY_S, HOUR_S
+from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
 from lowtide_core.protocol import records
@@ -48,17 +47,9 @@ def describe(resolved: ResolvedExperiment) -> Description:
         resolved.mode.describe(resolved),
         [experiment.data.first_round(stage) for stage in range(len(experiment.data.stages))],
         resolved.config.accounting,
-        _coefficients(resolved),
+        {name: [each.low, each.central, each.high] for name, each in resolved.coefficients.items()},
         [(profile.hardware, profile.cost(size).seconds) for profile in resolved.profiles],
     )
-
-
-def _coefficients(resolved: ResolvedExperiment) -> dict[str, list[float]]:
-    table = {name: [each.low, each.central, each.high] for name, each in resolved.coefficients.items()}
-    for signal in resolved.signals.values():
-        if signal.info.range is not None:  # the grid itself is a guess
-            table[GRID] = [signal.info.range[0], signal.actual(0, DAY_S), signal.info.range[1]]
-    return table
 
 
 def differences(stored: Description, wanted: Description) -> list[str]:

@@ -11,7 +11,7 @@ from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
-from lowtide_core.accounting.ledger import COMMUNICATION, Activity
+from lowtide_core.accounting.ledger import COMMUNICATION, ON_SERVER_GRID, Activity
 from lowtide_core.grid.signal import STALE
 
 _FORMAT = 1
@@ -71,6 +71,9 @@ def summarise(record: Record) -> Summary:
     origins, devices, physical = record.totals_by_origin(), record.devices(), description.accounting == "physical"
     extra, by_device = [origin for origin in origins if origin.boundary == "extra"], record.device_totals()
     at_random = math.fsum(round.grams_random for round in rounds)
+    notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
+    if any(origin.note.startswith(ON_SERVER_GRID) for origin in extra):
+        notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
     return Summary(
         format=_FORMAT,
         status="finished" if record.value("exported") else "unfinished",
@@ -91,7 +94,7 @@ def summarise(record: Record) -> Summary:
         flagged_rounds=dict(Counter(flag for round in rounds for flag in round.flags)),
         model_sha256=record.value("model_sha256"),
         seconds=record.value("seconds") or 0.0,
-        notes=description.notes + ([f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] if stale else []),
+        notes=notes,
         stages=_stages(record, description.stage_starts, rounds),
         hindsight=record.value("hindsight") if len(rounds) == description.experiment["rounds"] else None,
     )

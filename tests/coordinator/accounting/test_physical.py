@@ -77,7 +77,8 @@ def test_a_private_device_is_counted_as_the_hardware_that_it_is(tmp_path):
 
 
 def test_a_pi_is_never_taken_to_be_asleep(tmp_path):
-    run_tiny(tmp_path, {"fleet.profiles": "raspberry-pi-4"}, "dry-run")
+    summary = run_tiny(tmp_path, {"fleet.profiles": "raspberry-pi-4"}, "dry-run")
+    assert summary.hindsight <= summary.grams["training"] * (1 + 1e-5)  # both are above idle
     rest = [entry for entry in lowtide.read(tmp_path).ledger() if entry.activity in ("idle", "sleep")]
     assert {entry.activity for entry in rest} == {"idle"}
     assert 2 < sum(entry.joules for entry in rest) / (6 * 4 * 86_400) < 4
@@ -110,6 +111,17 @@ def test_a_coefficient_that_is_set_moves_the_total_and_narrows_the_range(tmp_pat
     assert narrow.grams_range == pytest.approx([narrow.grams["total"]] * 2)
     doubled = run_tiny(tmp_path / "doubled", {"coefficients.wifi_up": 1}, "dry-run")
     assert doubled.grams["upload"] == pytest.approx(2 * usual.grams["upload"], rel=1e-3)
+
+
+def test_a_rest_power_that_is_set_overrules_the_profiles(tmp_path):
+    summary = run_tiny(tmp_path, {"fleet.profiles": "raspberry-pi-4", "coefficients.pi_rest_watts": 1}, "dry-run")
+    assert summary.wall.joules / summary.wall.seconds == pytest.approx(6 * 1 + 15, rel=1e-3)
+
+
+def test_the_summary_says_when_rows_are_not_on_their_devices_grid(tmp_path):
+    for shared in (False, True):
+        notes = run_tiny(tmp_path / str(shared), {"fleet.share_details": shared}, "dry-run").notes
+        assert any("coordinator's grid" in note for note in notes) != shared
 
 
 def test_the_worlds_mean_grid_widens_the_range(tmp_path):

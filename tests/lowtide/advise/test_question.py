@@ -69,13 +69,19 @@ def test_a_repriced_run_equals_a_new_run_with_those_prices(tmp_path, mode, chang
 @pytest.mark.parametrize("mode", ["fa-d", "fa", "cfa"])
 def test_a_run_under_the_papers_accounting_is_repriced_near_a_physical_one(tmp_path, mode):
     settings = FIXED | {"mode": mode, "rounds": 30, "training.epochs": 5, "data.samples_per_device": 500}
-    old = run_tiny(tmp_path / "old", settings | {"accounting": "savazzi"}, "dry-run")
+    old = run_tiny(tmp_path / "old", settings | {"fleet.link": "savazzi-wifi"}, "dry-run")
     new = run_tiny(tmp_path / "new", settings, "dry-run")
     run = answer(Question(str(tmp_path / "old"), {"accounting": "physical"})).run
     assert run.billed_grams["total"] == old.grams["total"] > 4 * new.grams["total"]
     assert run.grams["total"] == pytest.approx(new.grams["total"], rel=0.12) and run.assumed_connections
+    assert answer(Question(str(tmp_path / "old"), {"fleet.link": "wifi"})).run.grams == run.grams
     with pytest.raises(Refused, match="older accounting"):
         answer(Question(str(tmp_path / "new"), {"accounting": "savazzi"}))
+
+
+def test_advice_on_the_worlds_mean_grid_has_its_wide_range():
+    first = answer(Question(None, {"fleet.grids": "world"})).advice.options[0]
+    assert first.grams_range[0] < first.grams / 5
 
 
 def test_a_winner_is_named_only_where_it_wins_nine_draws_in_ten():
