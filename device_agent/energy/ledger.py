@@ -38,13 +38,15 @@ class DeviceLedger:
         return cost if self.power is None else self._device.estimator.above_idle(cost)
 
     def count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
-        key = f"{'upload' if receiver == topics.COORDINATOR else 'peer'} {kind}"
-        self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
+        self._count("upload" if receiver == topics.COORDINATOR else "peer", kind, size)
 
     def count_received(self, sender: str, kind: TrafficKind, size: int) -> None:
         if self.link.receiver_pays:
-            key = f"download {kind if sender == topics.COORDINATOR else 'peer'}"
-            self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
+            self._count("download", kind if sender == topics.COORDINATOR else "peer", size)
+
+    def _count(self, direction: Direction, detail: str, size: int) -> None:
+        key = f"{direction} {detail}"
+        self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
 
     def unrecorded_joules(self) -> float:
         """Of the traffic that is not yet in a row."""

@@ -84,8 +84,8 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
     new_grids = any(key in settings for key in _GRID_KEYS)
     testbed = POLICIES[description.kind].real_devices
     on_server = ("server",) if description.accounting == "physical" else ("server", "download")
-    rate = _new_rates(resolve_for_advice(after), devices, on_server, testbed=testbed) if new_grids else _recorded_rate
-    rated = [(entry, rate(entry)) for entry in ledger if entry.activity not in _DERIVED]
+    rate = _new_rates(resolve_for_advice(after), devices, on_server, testbed=testbed) if new_grids else None
+    rated = [(e, rate(e) if rate else e.grams_per_kwh) for e in ledger if e.activity not in _DERIVED]
     coefficients = load_coefficients(after.coefficients)
     if accounting != description.accounting:
         server_round = before.server.pue * coefficients["server_round"].central
@@ -142,10 +142,6 @@ def _on_a_flat_grid(experiment: Experiment) -> Experiment:
     """The ledger holds the rates that were priced, so the traces need not be at hand."""
     fleet, server = replace(experiment.fleet, grids=(0.0,)), replace(experiment.server, grid=None)
     return replace(experiment, fleet=fleet, server=server)
-
-
-def _recorded_rate(entry: Entry) -> float | None:
-    return entry.grams / units.grams(entry.joules, 1) if entry.joules and entry.grams is not None else None
 
 
 def _new_rates(

@@ -3,6 +3,7 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias, get_args
 
+from lowtide_core.accounting import units
 from lowtide_core.accounting.link import Direction
 from lowtide_core.errors import Refused
 from lowtide_core.grid.signal import STALE
@@ -57,6 +58,11 @@ class Entry:
             and 1 <= self.rounds <= self.round + 1
         ):
             raise Refused("a ledger entry is out of range")
+
+    @property
+    def grams_per_kwh(self) -> float | None:
+        """The intensity that it was priced at, if it tells."""
+        return self.grams / units.grams(self.joules, 1) if self.joules and self.grams is not None else None
 
     def of(self, device: str) -> "Entry":
         # dataclasses.replace takes five times as long, and this runs for every row.

@@ -35,8 +35,8 @@ class RestCounter:
 
     def note_intensity(self, grid: str, row: Entry) -> None:
         """The coordinator cannot look up a real device's grid, but each of that device's rows tells its intensity."""
-        if row.joules and row.grams is not None:
-            self._latest_rates[grid] = row.grams / units.grams(row.joules, 1)
+        if (rate := row.grams_per_kwh) is not None:
+            self._latest_rates[grid] = rate
 
     def rows(self, round: int, working_s: float) -> Iterator[Entry]:
         resolved, seconds = self._resolved, self.round_s(working_s)
