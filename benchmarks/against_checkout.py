@@ -3,6 +3,7 @@
 Usage: python benchmarks/against_checkout.py OTHER_CHECKOUT
 
 Models, schedules and every activity but traffic must be the same. Traffic follows the size of the messages.
+Against release 0.1.0, both sides use its links and do not scale the profiles: the changelog says how these differ.
 """
 
 import itertools
@@ -35,12 +36,14 @@ def cases():
         yield {"mode": mode} | variant
 
 
-def replay_all():
+def replay_all(link_prefix):
     import lowtide
 
     results = {}
     for case, train in itertools.product(cases(), (True, False)):
         settings = {key: value for key, value in (SMALL | case).items() if value is not None}
+        if link_prefix is not None:
+            settings |= {"fleet.link": link_prefix + settings.get("fleet.link", "wifi"), "fleet.fixed_share": 1}
         with tempfile.TemporaryDirectory() as out:
             try:
                 run = lowtide.replay(None, settings, out=out, workers=1, train=train)
@@ -51,10 +54,11 @@ def replay_all():
     return results
 
 
-def replay_in(checkout):
+def replay_in(checkout, link_prefix):
     folders = [checkout, *(checkout / name for name in ("coordinator", "broker", "profiles"))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders[: 1 if is_flat(checkout) else 4]))}
-    return json.loads(subprocess.run([sys.executable, __file__], env=environment, stdout=subprocess.PIPE).stdout)
+    command = [sys.executable, __file__, "--replay", json.dumps(link_prefix)]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE).stdout)
 
 
 def is_flat(checkout):
@@ -77,7 +81,9 @@ def compare(before, after):
 
 if __name__ == "__main__":
     ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter).parse_known_args()  # for --help
-    if len(sys.argv) == 1:
-        print(json.dumps(replay_all()))
+    if sys.argv[1] == "--replay":
+        print(json.dumps(replay_all(json.loads(sys.argv[2]))))
     else:
-        sys.exit(compare(replay_in(Path(sys.argv[1]).resolve()), replay_in(Path(__file__).parents[1])))
+        other, here = Path(sys.argv[1]).resolve(), Path(__file__).resolve().parents[1]
+        prefixes = ("", "savazzi-") if is_flat(other) else (None, None)
+        sys.exit(compare(*map(replay_in, (other, here), prefixes)))
