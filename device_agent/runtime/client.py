@@ -8,7 +8,7 @@ from device_agent.energy.reconciler import Reconciler
 from device_agent.modes.base import MODES
 from device_agent.runtime.context import DeviceContext
 from device_agent.runtime.state import AgentState, RunState
-from device_agent.runtime.task_runner import UNAVAILABLE, TaskRunner
+from device_agent.runtime.task_runner import TaskRunner
 from lowtide_core import format_1
 from lowtide_core.allocator import release_freed_buffers
 from lowtide_core.data.datasets import DataUnavailable
@@ -16,7 +16,16 @@ from lowtide_core.grid.signal import Uncovered
 from lowtide_core.learning.workloads.base import SendsPartitions, Workload
 from lowtide_core.limits import MAX_ENTRIES, MAX_TEXT
 from lowtide_core.protocol import topics
-from lowtide_core.protocol.messages import PARTITION, CheckIn, Instructions, Lease, ScheduleTable, Task, TaskResult
+from lowtide_core.protocol.messages import (
+    PARTITION,
+    UNAVAILABLE,
+    CheckIn,
+    Instructions,
+    Lease,
+    ScheduleTable,
+    Task,
+    TaskResult,
+)
 from lowtide_core.runtime.blob_store import BlobStore
 from lowtide_core.runtime.coroutines import Cancelled, Coroutine, CoroutineHandle, compute, wait
 from lowtide_core.runtime.machine import Machine
@@ -178,7 +187,7 @@ class RunClient:
                 yield from self._reconciler.ready()
             mode = MODES.load_built_in(run.config.mode)
             device.check_consent(run.config, mode.needs)
-            workload, codec = device.open_workload(run.config)
+            workload, codec = yield from compute(lambda: device.open_workload(run.config))
             workload, samples = yield from self._load_data(workload)
             estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples))
             parts = machine, device, self._state, run, self.ledger, self._blobs

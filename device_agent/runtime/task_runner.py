@@ -7,13 +7,12 @@ from device_agent.runtime.context import RESULT
 from lowtide_core.errors import Refused, require
 from lowtide_core.limits import MAX_TEXT
 from lowtide_core.protocol import topics
-from lowtide_core.protocol.messages import PROBE, ScheduleTable, Task, TaskResult
+from lowtide_core.protocol.messages import PROBE, UNAVAILABLE, ScheduleTable, Task, TaskResult
 from lowtide_core.runtime.coroutines import Cancelled, Coroutine, CoroutineHandle, compute
 from lowtide_core.runtime.fetching import TransferFailed
 from lowtide_core.runtime.payload import Payload
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-UNAVAILABLE = "it is unavailable"  # all that is said, since the reason would tell of its hours or battery
 
 
 class TaskRunner:
@@ -77,7 +76,7 @@ class TaskRunner:
         context, result = self.context, None
         try:
             reason = context.device.unavailable_reason()
-            require(not reason, reason if context.device.shares_details else UNAVAILABLE)
+            require(not reason, f"{UNAVAILABLE}: {reason}" if context.device.shares_details else UNAVAILABLE)
             output = yield from (self.mode.probe if task.kind == PROBE else self.mode.perform)(task)
             if output.state is not None:
                 yield from context.save_state(task.round, output.state)

@@ -14,18 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 
 from lowtide import formats
 from lowtide.runner.handle import Observer
+from lowtide_coordinator.storage.flags import FLAGS
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.allocator import fewer_collections
-
-_FLAGS = {
-    "short": "had fewer devices than asked for",
-    "late": "closed on the deadline",
-    "absent": "opened with a device missing",
-    "dropped": "had a training that failed, or an update that was dropped",
-    "neighbour-missed": "had a device that went ahead without a neighbour's model",
-    "no-quorum": "had no quorum, and left the model as it was",
-}
 
 
 class _Display(Observer):
@@ -128,7 +120,7 @@ def _summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
     if any(counts):
         yield f"Selection: {sum(counts)} trainings, {min(counts)} to {max(counts)} for each device."
     for flag, rounds in summary.flagged_rounds.items():
-        yield f"{rounds} round(s) {_FLAGS.get(flag, flag)}."
+        yield f"{rounds} round(s) {FLAGS.get(flag, flag)}."
     yield from summary.notes
     yield f"\nResults: {folder}"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lowtide_coordinator.storage.record import Record
 
-STATES = ("late", "offline", "training", "waiting", "asleep")  # those that most need a look come first
+STATES = ("failing", "late", "offline", "training", "waiting", "asleep")  # those that most need a look come first
 
 
 @dataclass(frozen=True)

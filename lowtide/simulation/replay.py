@@ -1,17 +1,13 @@
 """`lowtide replay`: the coordinator and the agents on the in-memory bus."""
 
-import contextlib
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-
 from device_agent.runtime.agent import Agent
 from device_agent.runtime.state import FORMAT, AgentState
 from device_agent.runtime.state_dir import StateDir
 from lowtide.runner.handle import RunHandle
-from lowtide.runner.processes import follow_parent, process_context, usable_cores
 from lowtide.simulation.bus import Bus
 from lowtide.simulation.fleet import build_fleet
 from lowtide.simulation.hindsight import hindsight_grams
+from lowtide.simulation.workers import worker_pool
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.allocator import fewer_collections
@@ -32,7 +28,7 @@ def replay(handle: RunHandle, workers: int | None = None) -> None:
         if name == topics.COORDINATOR:
             handle.observer.notice(text)
 
-    with _pool(resolved, workers) as pool, fewer_collections():
+    with worker_pool(resolved, workers) as pool, fewer_collections():
         bus = Bus(notify, pool)
         head = bus.add(coordinator, handle.save)
         for device in devices:
@@ -51,25 +47,3 @@ def virtual_round_s(resolved: ResolvedExperiment) -> float:
     work_size = resolved.workload.work_size(resolved.config.model_spec.samples or 1)
     slowest_s = max(profile.cost(work_size).seconds for profile in resolved.profiles)
     return min(1.2 * slowest_s, resolved.deadline_s) + 0.5
-
-
-@contextlib.contextmanager
-def _pool(resolved: ResolvedExperiment, workers: int | None) -> Iterator[Executor | None]:
-    experiment = resolved.experiment
-    busiest = experiment.selection.per_round if resolved.mode.sleeps else experiment.fleet.devices
-    count = min(workers or usable_cores(), busiest)
-    context = process_context()
-    # A fresh interpreter takes seconds to start, and on a GPU gains nothing, so it must be asked for.
-    if count == 1 or not resolved.policy.trains or (workers is None and context.get_start_method() != "fork"):
-        yield None
-        return
-    pool = ProcessPoolExecutor(count, context, follow_parent)
-    try:
-        pool.submit(int).result()  # starts the workers now, while this process is small
-        yield pool
-    except BaseException:
-        for process in list(pool._processes.values()):  # a training may have minutes to go
-            process.kill()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)

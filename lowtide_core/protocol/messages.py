@@ -25,6 +25,9 @@ PROBE = "probe"  # evaluate the global model on the device's own data
 SEND_DATA = "send-data"
 SEND_MODEL = "send-model"
 
+# A device's answer to a task that it may not take. Only one that shares its details adds the reason.
+UNAVAILABLE = "it is unavailable"
+
 PARTITION = "partition"  # the subject of the call by which a device asks for its data
 
 
@@ -104,6 +107,7 @@ class RunConfig:
     accounting: Accounting = "savazzi"
     coefficients: dict[str, float] = field(default_factory=dict)  # those that the experiment overrides
     mode_settings: bytes = b""  # a packed record that only the mode reads
+    timeout_s: float = 3600.0  # in real time, for one training, evaluation or other call of users' code
 
 
 @dataclass(frozen=True, slots=True)

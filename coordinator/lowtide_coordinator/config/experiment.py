@@ -85,9 +85,10 @@ class Timing:
     quorum: float = 0.5  # of the scheduled updates; with fewer, the round leaves the model as it was
     join: Duration = "5m"  # how long the first round waits for the whole fleet
     horizon: int = 32  # the longest lease, in rounds
+    timeout: Duration | None = None  # for one call of users' code, in real time. Default: a live deadline, or an hour
 
     def __post_init__(self) -> None:
-        for duration in (self.deadline or "1s", self.join):
+        for duration in (self.deadline or "1s", self.timeout or "1s", self.join):
             parse_duration(duration)
         require(0 <= self.quorum <= 1, "quorum is a share, from 0 to 1.")
         require(1 <= self.horizon <= 1000, "horizon must be from 1 to 1000.")

@@ -139,6 +139,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
 
     default_deadline_s = clock.round_s if clock.wall else 600.0 if policy.real_devices else _WEEK_S
     deadline_s = parse_duration(experiment.timing.deadline) if experiment.timing.deadline else default_deadline_s
+    timeout_s = deadline_s if policy.real_time and deadline_s != _WEEK_S else RunConfig.timeout_s
     config = RunConfig(
         rounds,
         clock,
@@ -157,6 +158,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         heartbeat_s=min(120.0, deadline_s / 5),
         cleanest_hour=selection.cleanest_hour,
         needs=mode.needs + (("details",) if strategy.needs_details else ()),
+        timeout_s=parse_duration(experiment.timing.timeout) if experiment.timing.timeout else timeout_s,
     )
     notes = (*experiment.notes, *warnings)
     resolved = ResolvedExperiment(

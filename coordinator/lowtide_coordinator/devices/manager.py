@@ -78,7 +78,7 @@ class DeviceManager:
     def on_last_will(self, name: str, incarnation: int) -> None:
         device = self._registry.by_name.get(name)
         if device is not None and device.incarnation == incarnation:
-            device.apply("loses its connection")
+            device.on_lost("its connection broke")
             self._machine.offers.unshare(name)
             self.changed(device)
 

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
 from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, Lease, Task, TaskResult
+
+DeviceStatus: TypeAlias = Literal["failing", "offline", "late", "training", "waiting", "asleep"]
 
 _ABSURD_GRAMS = 1e15
 
@@ -51,6 +53,9 @@ class DeviceRecord:
     probe: TaskResult | None = None  # likewise
     latest: TaskResult | None = None  # of its latest committed training
     ledger: LedgerCursor = field(default_factory=LedgerCursor)
+    failures: int = 0  # of its latest tasks, in a row
+    last_error: str = ""  # of the latest that failed
+    lost: str = ""  # why it is thought to be offline
 
     due: float = field(init=False, default=0.0)  # when its lease ends
     incarnation: int = field(init=False, default=0)  # of its latest check-in
@@ -77,13 +82,24 @@ class DeviceRecord:
         result = self.result
         return result if result is not None and result.samples and not result.problem else self.latest
 
-    def status(self, round: int) -> Literal["training", "waiting", "asleep", "late", "offline"]:
+    def status(self, round: int) -> DeviceStatus:
         """Both states in one word, for `lowtide status` and the dashboard."""
+        if self.lost:
+            return "offline"
+        if self.problem or self.failures:
+            return "failing"
         if self.participation == "late":
             return "late" if self.began_in == self.selected_in >= 0 else "offline"
         if self.connection == "awake":
             return "training" if self.began_in == round and self.result is None else "waiting"
         return self.connection
+
+    @property
+    def trouble(self) -> str:
+        """What is wrong with it now, in words. Empty if nothing is."""
+        failing = f"its last {self.failures} task(s) failed: {self.last_error}" if self.failures else ""
+        late = "it missed a deadline, and has not reported since" if self.participation == "late" else ""
+        return "; ".join(filter(None, (self.lost, self.problem, failing))) or late
 
     def estimate(self, round: int) -> float:
         index = round - self._first
@@ -96,7 +112,15 @@ class DeviceRecord:
     def on_check_in(self, message: CheckIn, run: str) -> None:
         self.apply("checks in")
         self.incarnation, self.sequence, self.has_config = message.incarnation, message.sequence, message.run == run
-        self.until, self.lease_s = 0, 0.0
+        self.until, self.lease_s, self.lost = 0, 0.0, ""
+
+    def on_lost(self, cause: str) -> None:
+        self.apply("loses its connection")
+        self.lost = cause
+
+    def on_outcome(self, error: str) -> None:
+        """Of a task that it took on. An empty error is a success."""
+        self.failures, self.last_error = self.failures + 1 if error else 0, error or self.last_error
 
     def power(self, assumed: Callable[[], DevicePower], table: Coefficients) -> DevicePower:
         """As it told, or else what is typical of its hardware. `assumed` is for a device that has told neither."""

@@ -1,6 +1,7 @@
 """The round that synchronous modes share: select, assign, wait for every result or the deadline, and merge."""
 
 import functools
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -10,10 +11,11 @@ from statistics import fmean
 from lowtide_coordinator.modes.base import Mode, Round
 from lowtide_coordinator.rounds.budget import worst_case_grams
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
+from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core.errors import Failed
 from lowtide_core.learning.workloads.base import Metrics
-from lowtide_core.protocol.messages import TaskResult
+from lowtide_core.protocol.messages import UNAVAILABLE, TaskResult
 from lowtide_core.protocol.records import finite
 from lowtide_core.runtime.coroutines import Coroutine
 
@@ -28,6 +30,7 @@ class Outcome:
     validation: Metrics
     metrics: Metrics = field(default_factory=dict)  # further columns of rounds.csv
     warnings: dict[str, str] = field(default_factory=dict)  # a flag for rounds.csv, and what it means
+    left_out: dict[int, str] = field(default_factory=dict)  # devices whose updates were far from the others, and how
 
 
 class SynchronousMode(Mode):
@@ -55,25 +58,27 @@ class SynchronousMode(Mode):
         context.selector.release_others()
         arrived = yield from gather(context.dispatcher, specs, awake_by + self.resolved.deadline_s)
 
-        wanted, late = sorted(index for index, spec in specs.items() if spec.task.scheduled), len(specs) - len(arrived)
+        wanted = sorted(index for index, spec in specs.items() if spec.task.scheduled)
         results = {index: arrived[index] for index in wanted if index in arrived and not arrived[index].problem}
         self._abort_on_repeated_failure([arrived[index].problem if index in arrived else "" for index in wanted])
         merged = results if len(results) >= experiment.timing.quorum_of(len(wanted)) else {}
         outcome = yield from self.conclude(round, specs, merged)
 
+        problems = self._problems(round, specs, arrived, outcome)
         for text in outcome.warnings.values():
             context.machine.notify(f"Round {round.number}: {text}")
         flags = {
             "short": self.selects and len(round.selected) < experiment.selection.per_round,
-            "late": late,
+            "late": problems["late"],
             "no-quorum": wanted and not merged,
-            "absent": len(round.active) < len(context.devices),
-            "dropped": len(results) + late < len(wanted),
+            "absent": problems["absent"],
+            "dropped": problems["dropped"],
+            "outlier": problems["outlier"],
         }
         return RoundRecord(
             round.number,
             tuple(context.devices[index].name for index in round.selected),
-            len(merged),
+            len(merged.keys() - outcome.left_out.keys()),
             0.0,  # the loop times the round
             grams_estimated,
             grams_random,
@@ -83,7 +88,30 @@ class SynchronousMode(Mode):
             validation_loss=finite(outcome.validation.get("loss")),
             flags=(*filter(flags.get, flags), *outcome.warnings),
             metrics=outcome.metrics,
+            problems=tuple(
+                DeviceProblem(context.devices[index].name, flag, cause)
+                for flag, causes in problems.items()
+                for index, cause in itertools.islice(causes.items(), MOST_NAMED)
+            ),
         )
+
+    def _problems(
+        self, round: Round, specs: Mapping[int, TaskSpec], arrived: Mapping[int, TaskResult], outcome: Outcome
+    ) -> dict[str, dict[int, str]]:
+        """For each flag, the devices behind it, and why. Each device's record is told how its task went."""
+        devices, notify = self.context.devices, self.context.machine.notify
+        outliers = {index: f"its update was left out: {how}" for index, how in outcome.left_out.items()}
+        failed = {index: result.problem for index, result in arrived.items() if result.problem}
+        late = {index: devices[index].lost or "it missed the deadline" for index in specs if index not in arrived}
+        for index, cause in itertools.islice((late | outliers).items(), MOST_NAMED):
+            notify(f"Round {round.number}, {devices[index].name}: {cause}")
+        for index in arrived.keys() | outliers.keys():
+            if not (error := failed.get(index) or outliers.get(index, "")).startswith(UNAVAILABLE):
+                devices[index].on_outcome(error)
+        absent = devices if len(round.active) < len(devices) else []
+        present = set(round.active) if absent else ()
+        missing = {d.device_index: d.trouble or "it has not joined" for d in absent if d.device_index not in present}
+        return {"late": late, "absent": missing, "dropped": failed, "outlier": outliers}
 
     def _estimates(self, round: Round) -> tuple[float, float]:
         """The selected devices' grams, and the expected grams of as many drawn at random."""

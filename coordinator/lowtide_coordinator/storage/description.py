@@ -22,7 +22,7 @@ from lowtide_core.runtime.policy import POLICIES, RunKind
 from lowtide_core.settings import as_table
 
 # Time-outs may change when a run is resumed, and data may move, without the experiment becoming another.
-_FREE_TO_CHANGE = ("timing.deadline", "timing.join", "data.dir", "notes")
+_FREE_TO_CHANGE = ("timing.deadline", "timing.join", "timing.timeout", "data.dir", "notes")
 _MOST_GRID_VALUES = 10_000
 
 

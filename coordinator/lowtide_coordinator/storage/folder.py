@@ -20,6 +20,7 @@ from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
+from lowtide_coordinator.storage.status import LOCK
 from lowtide_coordinator.storage.store import Store
 from lowtide_coordinator.storage.summary import Summary, summarise
 from lowtide_core.errors import Failed, Refused, require
@@ -45,6 +46,7 @@ class RunFolder:
             resolved = with_format_1_scaling(resolved)
         self.resolved = resolved.started_at(stored.clock_start, foresight=stored.format == 1)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
+        store.set_value("stopped", "")
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)
         self._write_json("experiment.json", store.description())
@@ -61,14 +63,27 @@ class RunFolder:
             content = safetensors.numpy.save(state)
             write_atomically(self.path / "model.safetensors", content, durable=True)
             self.store.set_value("model_sha256", hashlib.sha256(content).hexdigest())
-        self._rounds_file.rewrite()
-        write_ledger(self.path / "ledger.csv", self.store)
-        self._note_time()
+        self._export()
         summary = dataclasses.replace(summarise(self.store), status="finished")
         self._write_json("summary.json", summary)
         self.store.set_value("exported", 1)
         shutil.rmtree(self.scratch, ignore_errors=True)
         return summary
+
+    def stop(self, error: BaseException) -> None:
+        """Writes out what the record holds of a run that is ending early. It can be resumed."""
+        cancelled = isinstance(error, KeyboardInterrupt)
+        cause = str(error) if isinstance(error, Failed | Refused) else repr(error)
+        self.store.flush()
+        self.store.set_value("cause", "it was stopped by Ctrl-C or a signal" if cancelled else cause)
+        self.store.set_value("stopped", "cancelled" if cancelled else "failed")
+        self._export()
+        self._write_json("summary.json", summarise(self.store))
+
+    def _export(self) -> None:
+        self._rounds_file.rewrite()
+        write_ledger(self.path / "ledger.csv", self.store)
+        self._note_time()
 
     def _note_time(self) -> None:
         self.store.set_value("seconds", self._seconds_before + time.monotonic() - self._opened_at)
@@ -89,7 +104,7 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
     except OSError as error:
         raise Refused(f"The folder {path} cannot be made: {error.strerror}.") from error
     try:
-        with locked(path / ".lock", f"Another coordinator is running in {path}. Stop it, or choose another --out."):
+        with locked(path / LOCK, f"Another coordinator is running in {path}. Stop it, or choose another --out."):
             if database.exists() and _check_same(path, description):
                 yield None
                 return
@@ -98,7 +113,13 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
                     stale.unlink()
                 Store.create(database, description, secrets.token_hex(4))
             with Store(database, resumable=resumable) as store:
-                yield RunFolder(path, resolved, store)
+                folder = RunFolder(path, resolved, store)
+                try:
+                    yield folder
+                except BaseException as error:
+                    with contextlib.suppress(OSError, sqlite3.OperationalError):  # the first error says more
+                        folder.stop(error)
+                    raise
     except (OSError, sqlite3.OperationalError) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise Failed(

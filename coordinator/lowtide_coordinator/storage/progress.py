@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.selection.base import StrategyState
+from lowtide_coordinator.storage.flags import DeviceProblem
 from lowtide_core.accounting.ledger import Entry
 
 
@@ -23,6 +24,7 @@ class Progress:
     ended: str = ""  # why no further round opens
     released: bool = False  # the final model is stored, and devices are told to send their last ledger rows
     finished: bool = False
+    waiting: str = ""  # for whom, once a wait has grown long
 
     assigned_round: int = field(init=False, default=-1)  # the latest whose tasks have been assigned
     unsaved: bool = field(init=False, default=True)
@@ -42,8 +44,9 @@ class RoundRecord:
     loss: float | None = None
     validation_accuracy: float | None = None
     validation_loss: float | None = None
-    flags: tuple[str, ...] = ()  # such as short, late, absent, dropped, no-quorum
+    flags: tuple[str, ...] = ()  # flags.py has their meanings
     metrics: dict[str, float] = field(default_factory=dict)  # the mode's own
+    problems: tuple[DeviceProblem, ...] = ()  # the devices behind the flags, each with the cause
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.migration import upgrade_tables
@@ -23,6 +23,9 @@ from lowtide_core.runtime.policy import RunKind
 
 FORMAT = 2
 DATABASE = "run.sqlite"
+
+# A run that is under way is unfinished, and so is one whose coordinator was killed.
+Status: TypeAlias = Literal["finished", "unfinished", "cancelled", "failed"]
 
 _BY_ROUND = """
 SELECT round, total(grams) FILTER (WHERE activity = 'training'), total(grams) FILTER (WHERE boundary = 'extra'),
@@ -149,6 +152,14 @@ class Record:
 
     def progress(self) -> Progress:
         return records.unpack(self.value("progress"), Progress)
+
+    def status(self) -> tuple[Status, str]:
+        """With why it ended, or whom it waits for."""
+        if self.value("exported"):
+            return "finished", self.progress().ended
+        if stopped := self.value("stopped"):
+            return stopped, self.value("cause")
+        return "unfinished", self.progress().waiting
 
     def devices(self) -> list[DeviceRecord]:
         rows = self.database.execute("SELECT record FROM devices ORDER BY device_index")

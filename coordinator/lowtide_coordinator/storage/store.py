@@ -55,18 +55,27 @@ class Store(Record):
         if not (self._resumable or changes.rounds or finished):
             return
         with self.database as database:
-            database.executemany(_INSERT_ENTRY, map(as_row, self._entries))
-            self._entries.clear()
-            if self._resumable or finished:
-                rows = ((device_index, records.pack(device)) for device_index, device in self._devices.items())
-                database.executemany("REPLACE INTO devices VALUES (?, ?)", rows)
-                self._devices.clear()
+            self._write_pending(with_devices=self._resumable or finished)
             rounds = ((record.round, records.pack(record)) for record in changes.rounds)
             database.executemany("INSERT INTO committed_rounds VALUES (?, ?)", rounds)
             if changes.progress is not None:
                 database.execute("REPLACE INTO properties VALUES ('progress', ?)", (records.pack(changes.progress),))
         if changes.rounds and self._resumable:  # on the disk, before the last round's model is deleted
             self.database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def flush(self) -> None:
+        """Writes what a store that need not be resumed has held back."""
+        if not self._resumable:
+            with self.database:
+                self._write_pending(with_devices=True)
+
+    def _write_pending(self, *, with_devices: bool) -> None:
+        entries, self._entries = self._entries, []
+        self.database.executemany(_INSERT_ENTRY, map(as_row, entries))
+        if with_devices:
+            rows = ((device_index, records.pack(device)) for device_index, device in self._devices.items())
+            self.database.executemany("REPLACE INTO devices VALUES (?, ?)", rows)
+            self._devices.clear()
 
     def set_value(self, key: str, value: str | float) -> None:
         with self.database:

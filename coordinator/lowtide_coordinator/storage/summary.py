@@ -8,7 +8,7 @@ from typing import get_args
 
 from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_coordinator.storage.record import Record
+from lowtide_coordinator.storage.record import Record, Status
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import COMMUNICATION, ON_SERVER_GRID, Activity
@@ -33,7 +33,7 @@ class Summary:
     """A run's totals, as summary.json holds them."""
 
     format: int
-    status: str  # finished, or unfinished
+    status: Status
     ended: str  # why no further round was run
     rounds: int
     best_accuracy: float | None
@@ -74,10 +74,11 @@ def summarise(record: Record) -> Summary:
     notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
     if any(origin.note.startswith(ON_SERVER_GRID) for origin in extra):
         notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
+    status, cause = record.status()
     return Summary(
         format=_FORMAT,
-        status="finished" if record.value("exported") else "unfinished",
-        ended=progress.ended,
+        status=status,
+        ended=progress.ended if status == "unfinished" else cause,
         rounds=len(rounds),
         best_accuracy=max(accuracies, default=None),
         final_accuracy=accuracies[-1] if accuracies else None,

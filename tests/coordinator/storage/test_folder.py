@@ -34,7 +34,7 @@ def test_the_same_command_resumes_to_the_same_model(tmp_path, mode):
     whole = run_tiny(tmp_path / "whole", {"mode": mode})
     with pytest.raises(KeyboardInterrupt):
         run_experiment(tiny({"mode": mode}), REPLAY, tmp_path / "broken", StopAfter(1), 1)
-    assert json.loads((tmp_path / "broken" / "summary.json").read_text())["status"] == "unfinished"
+    assert json.loads((tmp_path / "broken" / "summary.json").read_text())["status"] == "cancelled"
     assert len(read_csv(tmp_path / "broken" / "rounds.csv")) == 2
     resumed = run_tiny(tmp_path / "broken", {"mode": mode})
     assert (resumed.model_sha256, resumed.selections) == (whole.model_sha256, whole.selections)

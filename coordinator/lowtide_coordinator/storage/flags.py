@@ -1,0 +1,26 @@
+"""What can go wrong in a round, by its flag in rounds.csv."""
+
+from dataclasses import dataclass
+
+# Each completes "the round ...".
+FLAGS = {
+    "short": "had fewer devices than asked for",
+    "late": "closed on the deadline",
+    "absent": "opened with a device missing",
+    "dropped": "had a training that failed, or an update that was dropped",
+    "outlier": "left out an update that was far from the others",
+    "overran": "had a training that did not fit its device's hours",
+    "neighbour-missed": "had a device that went ahead without a neighbour's model",
+    "no-cut-complies": "had a device for which no cut complied with the policy",
+    "no-quorum": "had no quorum, and left the model as it was",
+}
+MOST_NAMED = 20  # devices under one flag of one round, so that a record does not grow with the fleet
+
+
+@dataclass(frozen=True)
+class DeviceProblem:
+    """A device that gave a round one of its flags."""
+
+    device: str
+    flag: str
+    cause: str
