@@ -86,7 +86,11 @@ class EstimateSender:
         if not device.shares_details:
             return None
         ledger = self._ledger
-        cost = ledger.as_recorded(estimator.expected(self.work_size, self._state.measured))
-        grid, zone, hours = device.signal.info.label, device.timezone, device.hours()
-        joules, battery = cost.joules or 0.0, estimator.battery_joules
-        return Details(estimator.name, joules, cost.seconds, ledger.link, grid, zone, hours, battery, ledger.power)
+        measured, battery = self._state.measured, estimator.battery_joules
+        whole = estimator.expected(self.work_size, measured)
+        joules, hours = ledger.as_recorded(whole).joules or 0.0, device.hours()
+        place = ledger.link, device.signal.info.label, device.timezone, hours
+        details = Details(estimator.name, joules, whole.seconds, *place, battery, ledger.power)
+        if measured is None:
+            return details
+        return replace(details, idle_watts=measured.cost.idle_watts, scope=measured.cost.scope)

@@ -1,6 +1,6 @@
 """Where a device's figure for the energy of its work comes from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from device_agent.meters import ContinuousMeter, Place
@@ -10,7 +10,7 @@ from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, WorkSize
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.runtime.coroutines import Coroutine
 from lowtide_core.runtime.machine import Machine
-from lowtide_profiles.power import above_idle, power_of
+from lowtide_profiles.power import power_of
 from lowtide_profiles.profile import Profile
 
 
@@ -48,12 +48,6 @@ class EnergyEstimator:
 
     def power(self, table: Coefficients) -> DevicePower:
         return power_of(self.profile, table) if self.profile else DevicePower.typical(this_hardware(Place()), table)
-
-    def above_idle(self, cost: Cost) -> Cost:
-        if cost.idle_watts and cost.joules is not None:
-            joules = max(0.0, cost.joules - cost.idle_watts * cost.seconds)
-            return replace(cost, joules=joules, covers=f"{cost.covers}, above idle", idle_watts=0.0)
-        return above_idle(cost, self.profile) if self.profile else cost
 
     def expected(self, size: WorkSize, measured: Measured | None) -> Cost:
         """What the work should cost. It is the estimate, and also the ledger's figure where no reading is taken."""

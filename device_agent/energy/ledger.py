@@ -35,7 +35,7 @@ class DeviceLedger:
         self.changed = False  # whether the run's state must be saved, although there may be no new row
 
     def as_recorded(self, cost: Cost) -> Cost:
-        return cost if self.power is None else self._device.estimator.above_idle(cost)
+        return cost.as_recorded(self._run.config.accounting)
 
     def count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
         self._count("upload" if receiver == topics.COORDINATOR else "peer", kind, size)

@@ -36,7 +36,7 @@ class Reconciler:
         self._machine, self._run, self._ledger, self._meter, self._power = machine, run, ledger, meter, ledger.power
         self._profile = device.estimator.profile
         self._seat = _Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
-        self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name, self._power)
+        self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name)
         self._calibration = Calibration(self._tally, meter.shortest_s, meter.idle_watts, self._power.rest_watts)
         self._counter: EnergyCounter | None = None
         self._changed, self._ready, self._working = Condition(), False, False
@@ -166,7 +166,7 @@ class Reconciler:
     def _cost_of(self, stretch: Stretch) -> Cost:
         meter, idle_watts = self._meter, self._calibration.idle_watts
         joules, note = max(0.0, stretch.joules_without_traffic), f"idle is {idle_watts:.4g} W"
-        return Cost(joules, stretch.seconds, meter.source, meter.name, meter.covers, note, idle_watts)
+        return Cost(joules, stretch.seconds, meter.source, meter.name, meter.covers, note, idle_watts, meter.scope)
 
     def _cost_of_short(self, seconds: float) -> Cost:
         meter, profile, idle_watts = self._meter, self._profile, self._calibration.idle_watts
@@ -177,7 +177,8 @@ class Reconciler:
         else:
             watts, basis = assumed_core_watts(meter.place), "assumed"
         note = f"{TOO_SHORT} {meter.name}: its time at {watts:.4g} W above idle, {basis}"
-        return Cost((idle_watts + watts) * seconds, seconds, "modelled", meter.name, meter.covers, note, idle_watts)
+        joules = (idle_watts + watts) * seconds
+        return Cost(joules, seconds, "modelled", meter.name, meter.covers, note, idle_watts, meter.scope)
 
     def _settle(self, mark: Mark, round: int | None = None, *, awake: bool = False) -> None:
         """Records the rest and the remainder up to this mark. `awake`: no gap in the counts was a suspend."""

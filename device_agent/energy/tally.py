@@ -63,7 +63,6 @@ class Tally:
 
     leads: bool  # whether it reports the meter's total. Of the devices behind one meter, one does
     meter: str
-    power: DevicePower
     settled: Mark | None = None  # the ledger adds up to the counter as far as here
     latest: Mark | None = None
     working_since: Mark | None = None

@@ -12,15 +12,13 @@ from lowtide.simulation.fleet import build_fleet
 from lowtide_coordinator.config.experiment import Experiment, Stop
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.config.selection import Selection
-from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.grid.series import Trace
 from lowtide_core.grid.signal import Signal, Yesterday
 from lowtide_core.learning.workloads.base import CollectsData, PoolsData
 from lowtide_core.runtime.policy import DRY_RUN
 from lowtide_profiles.grids import open_service, open_signals
-from lowtide_profiles.power import above_idle
-from lowtide_profiles.profile import Profile
 
 _SAMPLED_ROUNDS = 400  # of a longer run, spread evenly
 
@@ -41,11 +39,9 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
     def mean_of(figures: list[float]) -> float:
         return sum(figures[kind] * count for kind, count in profiles.items()) / devices
 
-    def recorded(cost: Cost, profile: Profile) -> Cost:
-        return above_idle(cost, profile) if resolved.config.accounting == "physical" else cost
-
     def joules(work_size: WorkSize) -> float:
-        return mean_of([recorded(p.cost(work_size), p).joules or 0.0 for p in resolved.profiles])
+        costs = [profile.cost(work_size) for profile in resolved.profiles]
+        return mean_of([cost.as_recorded(resolved.config.accounting).joules or 0.0 for cost in costs])
 
     intensities = Counter(device.intensity(resolved.config) for device in build_fleet(resolved))
     pool, collector = workload.provide(PoolsData), workload.optional(CollectsData)

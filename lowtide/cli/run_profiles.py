@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from device_agent.profiling.from_ledger import ONLY_HALF, profile_from_ledger
+from device_agent.profiling.from_ledger import ONLY_HALF, Metering, profile_from_ledger
 from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.record import Record
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import require
@@ -28,11 +29,15 @@ def profiles_of_run(folder: Path) -> dict[str, Profile | None]:
     require(experiment.mode != "split", ONLY_HALF)
     workload = build_workload(experiment.task_config, replace(POLICIES[description.kind], trains=False))
     origin = f"the run {folder.resolve().name}"
-    sizes = {device.name: workload.work_size(device.samples) for device in devices}
-    powers = {device.name: device.details.power if device.details else None for device in devices}
-    profiles = {
-        name: profile_from_ledger(name, origin, size, entries[name], powers[name]) for name, size in sizes.items()
-    }
+
+    def profile_of(device: DeviceRecord) -> Profile | None:
+        if (details := device.details) is None:
+            return None
+        metering = Metering(device.hardware or Profile.hardware, details.scope, details.idle_watts)
+        size = workload.work_size(device.samples)
+        return profile_from_ledger(device.name, origin, size, entries[device.name], metering)
+
+    profiles = {device.name: profile_of(device) for device in devices}
     require(
         any(profiles.values()),
         f"{folder} holds no measured training with its joules. Give the devices a meter, and set share_details; "

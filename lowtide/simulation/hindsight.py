@@ -44,7 +44,6 @@ def _actual_grams(resolved: ResolvedExperiment, devices: Sequence[DeviceConfig])
         if (grid := device.intensity(resolved.config)) not in rates:
             rates[grid] = np.array([grid.actual(round) if grid.window(round) else math.inf for round in rounds])
         size = workload.work_size(workload.spec.samples or workload.prepare(index))
-        cost = device.estimator.expected(size, None)
-        joules = (device.estimator.above_idle(cost) if resolved.config.accounting == "physical" else cost).joules
+        joules = device.estimator.expected(size, None).as_recorded(resolved.config.accounting).joules
         rows.append([units.grams(joules or 0.0, rate) if rate < math.inf else rate for rate in rates[grid]])
     return np.array(rows)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import Provenance
 
 SLEEP_WATTS = 1e-5  # Savazzi et al.
@@ -10,6 +11,7 @@ SLEEP_WATTS = 1e-5  # Savazzi et al.
 Hardware: TypeAlias = Literal["phone", "pi", "laptop", "pc"]
 Scope: TypeAlias = Literal["wall", "board", "battery", "cpu", "gpu", "app"]  # how much of a device a figure covers
 WHOLE_DEVICE: tuple[Scope, ...] = ("wall", "board", "battery")
+ABOVE_IDLE = ", above idle"  # ends the `covers` of a figure that has had its idle power taken out
 
 
 @dataclass(frozen=True)
@@ -81,4 +83,12 @@ class Cost:
     meter: str
     covers: str = ""
     note: str = ""
-    idle_watts: float = 0.0  # the part of `joules` that a whole device would have drawn anyway, for each second
+    idle_watts: float = 0.0  # of the hardware that did the work, where that is known
+    scope: Scope = "app"  # with any other, `joules` includes that idle power
+
+    def as_recorded(self, accounting: Accounting) -> "Cost":
+        """The physical accounting leaves out what the hardware would have drawn anyway. The papers' does not."""
+        if accounting != "physical" or self.scope == "app" or not self.idle_watts or self.joules is None:
+            return self
+        joules = max(0.0, self.joules - self.idle_watts * self.seconds)
+        return replace(self, joules=joules, covers=self.covers + ABOVE_IDLE, idle_watts=0.0)

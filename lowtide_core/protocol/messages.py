@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lowtide_core.accounting.coefficients import Accounting
-from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.cost import Hardware, Scope
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
@@ -141,9 +141,11 @@ class Details:
     hours: tuple[int, ...]
     battery_joules: float | None = None
     power: DevicePower | None = None  # under the physical accounting
+    idle_watts: float = 0.0  # these two are of its meter's latest reading
+    scope: Scope = "app"
 
     def __post_init__(self) -> None:
-        require(min(self.joules, self.seconds, self.battery_joules or 0) >= 0, "a figure is negative")
+        require(min(self.joules, self.seconds, self.idle_watts, self.battery_joules or 0) >= 0, "a figure is negative")
         require(len(self.hours) <= 24 and all(0 <= hour < 24 for hour in self.hours), "hours are from 0 to 23")
 
 

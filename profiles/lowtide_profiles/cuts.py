@@ -49,7 +49,8 @@ def head_cost(recordings: Iterable[CutRecording], work_size: WorkSize, cut: Cut,
     recorded = _recorded(recordings, work_size, "device")
     head, unsplit = recorded.get(cut.number), recorded.get(last.number)
     if head is not None and head.joules is not None:
-        return _repeated(head, work_size)
+        cost = _repeated(head, work_size)
+        return replace(cost, idle_watts=whole.idle_watts, scope=whole.scope) if cost.covers == whole.covers else cost
     if cut.last:
         return whole
     if head is not None and unsplit is not None:

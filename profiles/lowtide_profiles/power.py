@@ -3,17 +3,9 @@
 from dataclasses import replace
 
 from lowtide_core.accounting.coefficients import OVERRIDDEN, Coefficients
-from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
+from lowtide_core.accounting.cost import WHOLE_DEVICE
 from lowtide_core.accounting.power import DevicePower
 from lowtide_profiles.profile import Profile
-
-
-def above_idle(cost: Cost, profile: Profile) -> Cost:
-    """Without what the device would have drawn anyway, if the figure is this profile's and covers the whole device."""
-    if profile.scope not in WHOLE_DEVICE or cost.joules is None or cost.covers != profile.covers:
-        return cost
-    joules = max(0.0, cost.joules - profile.idle_watts * cost.seconds)
-    return replace(cost, joules=joules, covers=f"{cost.covers}, above idle")
 
 
 def power_of(profile: Profile, table: Coefficients) -> DevicePower:

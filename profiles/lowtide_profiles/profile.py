@@ -72,10 +72,9 @@ class Profile:
     cuts: tuple[CutRecording, ...] = ()
     assumed: tuple[str, ...] = ()  # the keys whose figures are modelled
     hardware: Hardware = "phone"  # which coefficients give its supply's loss, its power at rest and its embodied carbon
-    scope: Scope = "app"  # of its figures. Those of a whole device include `idle_watts`
+    scope: Scope = "app"  # of its figures. All but an app's include `idle_watts`
 
     def __post_init__(self) -> None:
-
         _require_positive(self, "active_watts", "battery_mah")
         require(min(self.idle_watts, self.sleep_watts, self.fixed_joules) >= 0, "no power or energy is below 0")
         require(0 <= (self.fixed_share or 0) <= 1, "fixed_share is a share, from 0 to 1")
@@ -93,12 +92,13 @@ class Profile:
         joules, meter = self.joules_of(nearest), f"profile {self.name}"
         seconds = nearest.seconds or joules / self.active_watts
         recorded = nearest.work_size_beside(work_size)
+        cost = Cost(joules, seconds, "modelled", meter, self.covers, "", self.idle_watts, self.scope)
         if recorded == work_size:
-            return Cost(joules, seconds, "modelled" if nearest.modelled else "replayed", meter, self.covers)
+            return cost if nearest.modelled else replace(cost, source="replayed")
         fixed = self._fixed_share(joules, default=0.0 if work_size.format_1 else FIXED_SHARE)
         scale = fixed + (1 - fixed) * self._ratio(recorded, work_size)
         note = f"scaled from {nearest.model} on {nearest.dataset}"
-        return Cost(joules * scale, seconds * scale, "modelled", meter, self.covers, note)
+        return replace(cost, joules=joules * scale, seconds=seconds * scale, note=note)
 
     def joules_of(self, recording: Recording) -> float:
         return recording.joules or joules_from_charge(recording.mah or 0, self.volts or 0)

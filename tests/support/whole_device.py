@@ -72,6 +72,9 @@ class Socket(CountingMeter):
         self._behind[0].readings.append((self._behind[0].clock(), joules))
         return [123_456 + joules]
 
+    def watts(self):
+        return IDLE_WATTS
+
 
 class Shunt(SampledMeter):
     """Tells the idle power, and has no counter."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from device_agent.meters.base import Meter, MeterError, Unreadable
 from device_agent.meters.support.lock import RETRY_S, MeterLock
-from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
+from lowtide_core.accounting.cost import Cost
 from lowtide_core.limits import MAX_TEXT
 
 SUSPENDED_S = 1.0
@@ -41,7 +41,7 @@ class Window:
     def close(self, calls: int = 1) -> Cost:
         """The cost of one of the `calls` equal pieces of work in the window."""
         meter, seconds = self._meter, self.seconds
-        unknown = Cost(None, seconds / calls, "unknown", meter.name, meter.covers)
+        unknown = Cost(None, seconds / calls, "unknown", meter.name, meter.covers, scope=meter.scope)
         if self._failure is not None:
             return replace(unknown, note=reason_of(self._failure))
         try:
@@ -53,11 +53,11 @@ class Window:
         if flaw := self._flaw(seconds):
             return replace(unknown, note=flaw)
         joules, notes = float(energy.joules) / calls, [energy.note]
-        if meter.includes_idle and meter.rest_watts is not None:
-            above = max(0.0, joules - meter.rest_watts * unknown.seconds)
-            notes.append(f"{above:.6g} J above idle ({meter.rest_watts:.4g} W)")
-            if meter.scope in WHOLE_DEVICE:
-                unknown = replace(unknown, idle_watts=meter.rest_watts)
+        if meter.includes_idle and (idle_watts := meter.rest_watts) is not None:
+            if (above := joules - idle_watts * unknown.seconds) < 0:
+                meter.seen_idle_watts = None  # something else was at work when it was read, so it is read again
+            notes.append(f"{max(0.0, above):.6g} J above idle ({idle_watts:.4g} W)")
+            unknown = replace(unknown, idle_watts=idle_watts)
         return replace(unknown, joules=joules, source=meter.source, note="; ".join(filter(None, notes))[:MAX_TEXT])
 
     def _flaw(self, seconds: float) -> str:

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from device_agent.energy.metered import open_estimator
-from device_agent.profiling.from_ledger import profile_from_ledger
 from device_agent.runtime.state import AgentState
+from lowtide.cli.run_profiles import profiles_of_run
 from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.errors import Refused
 from lowtide_core.protocol import records
@@ -151,8 +151,9 @@ def test_the_papers_accounting_keeps_whole_windows(tmp_path):
             assert row.joules == pytest.approx((IDLE_WATTS + TRAINING_WATTS) * row.seconds, rel=0.01)
 
 
-def test_a_meter_that_is_costly_to_read_gives_windows_above_idle(tmp_path):
-    world = MeteredWorld(tmp_path, FA_D, cheap=False, idle_watts=IDLE_WATTS).start().run()
+@pytest.mark.parametrize("scope", ["wall", "cpu", "gpu"])
+def test_a_meter_that_is_read_only_for_work_gives_windows_above_idle(tmp_path, scope):
+    world = MeteredWorld(tmp_path, FA_D, cheap=False, scope=scope).start().run()
     rows = [row for row in world.rows() if row.activity == "training"]
     assert {row.source for row in rows} == {"measured", "replayed"}
     assert [row.joules / row.seconds for row in rows] == pytest.approx([TRAINING_WATTS] * len(rows), rel=0.01)
@@ -166,14 +167,16 @@ def test_work_too_short_for_a_window_is_recorded_as_expected(tmp_path, settings,
     assert {(row.source, "too short" in row.note, bool(row.grams)) for row in rows} == {(source, True, not settings)}
 
 
-def test_a_profile_from_the_ledger_is_of_the_whole_device(tmp_path):
-    world = kill_in_mid_training(MeteredWorld(tmp_path, FA_D), "device-0", 40)
-    state = records.unpack(world.disks["device-0"].state, AgentState)
-    profile = profile_from_ledger(
-        "pi", "a run", state.measured.work_size, world.rows("device-0"), state.run.tally.power
-    )
-    assert (profile.scope, profile.covers) == ("wall", "the wall socket")
-    assert (profile.idle_watts, profile.active_watts) == pytest.approx((2.7, 2.7 + 3.9), rel=0.01)
+@pytest.mark.parametrize("accounting", ["physical", "savazzi"])
+@pytest.mark.parametrize("scope", ["wall", "cpu"])
+def test_a_profile_from_a_run_has_the_idle_power_that_the_meter_read(tmp_path, scope, accounting):
+    world = MeteredWorld(tmp_path, FA_D | {"accounting": accounting}, scope=scope).start().run()
+    world.store.close()
+    for profile in profiles_of_run(tmp_path).values():
+        assert (profile.scope, profile.covers, profile.assumed) == (scope, "the wall socket", ("sleep_watts",))
+        assert (profile.idle_watts, profile.active_watts) == pytest.approx((2.7, 2.7 + 3.9), rel=0.01)
+        cost = profile.cost(profile.workloads[0].work_size).as_recorded("physical")
+        assert cost.joules / cost.seconds == pytest.approx(3.9, rel=0.01)
 
 
 def test_a_shelf_needs_a_whole_device_meter_and_a_profile(tmp_path, monkeypatch):

@@ -7,7 +7,6 @@ from lowtide_core.accounting.link import Link
 from lowtide_core.learning.split.costs import CutCost, ServerCost, bytes_down, whole_cost
 from lowtide_core.learning.split.cut import Cut, Splittable
 from lowtide_profiles.cuts import head_cost, tail_cost
-from lowtide_profiles.power import above_idle
 from lowtide_profiles.profile import Profile
 
 # With ResNet-152 unsplit, the waiting server of Frohlich et al. took 0.3964 kWh, and their client 1.4136.
@@ -51,7 +50,7 @@ class CutCosts:
         def cost(cut: Cut) -> CutCost:
             head, server = self.head(cut, samples, profile), self.server(cut, samples, link)
             size, power = self._work_size(samples), self._resolved.assumed_power(profile)
-            joules = (above_idle(head, profile) if power else head).joules or 0.0
+            joules = head.as_recorded(self._resolved.config.accounting).joules or 0.0
             return whole_cost(cut, size, codec, joules, server, link, power or profile.idle_watts)
 
         return list(map(cost, self.cuts))
