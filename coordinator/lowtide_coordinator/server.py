@@ -47,8 +47,8 @@ class Coordinator(Machine):
         def needed_in(device: DeviceRecord, first: int) -> int:
             return self.mode.needed_in(device, first, planner.next_turn(device.device_index, first))
 
-        algorithm = FedAvg(resolved.experiment.aggregation)
-        self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round)
+        algorithm, screens = FedAvg(resolved.experiment.aggregation), not resolved.experiment.aggregation.keep_outliers
+        self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round, screens=screens)
         planner = Planner(resolved, registry.devices, progress)
         leases = LeasePolicy(resolved.config, progress, pace, needed_in)
         self._manager = DeviceManager(self, resolved, ledger, leases)

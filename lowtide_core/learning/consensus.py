@@ -3,7 +3,7 @@
 Both sides use this, so that devices with a published table reach the coordinator's own answer without it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -18,6 +18,7 @@ from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import TRAIN, Task
 
 SKETCH_VALUES = 64
+NORMS = ("update_norm", "buffers_norm")  # the metrics in which a device gives the `Norms` of its training
 
 Topology: TypeAlias = Literal["random", "ring", "full", "star", "graph"]
 
@@ -49,6 +50,7 @@ class ConsensusConfig:
     patience_s: float
     observe_every: int
     runs_offline: bool = False  # whether devices follow the published schedule while the coordinator is down
+    keep_outliers: bool = False
 
     def observes(self, round: int, rounds: int) -> bool:
         """Whether devices evaluate their models in this round."""
@@ -61,20 +63,30 @@ class Neighbours:
 
     senders: tuple[str, ...] = ()
     receivers: tuple[str, ...] = ()
+    left_out: bool = False  # its own model was far from the others, so it starts from its neighbours' alone
 
 
 def tasks(
-    config: ConsensusConfig, seed: int, round: int, active: Sequence[int], previous: Sequence[int], names: Sequence[str]
+    config: ConsensusConfig,
+    seed: int,
+    round: int,
+    active: Sequence[int],
+    previous: Sequence[int],
+    names: Sequence[str],
+    left_out: Collection[int] = (),
 ) -> dict[int, Task]:
-    """For the active devices, and for those of the round before whose models are needed."""
+    """For the active devices, and for those of the round before whose models are needed. Nobody hears `left_out`."""
+    previous = [index for index in previous if index not in left_out]
     senders = _senders(config, seeds.stream(seed, "neighbours", round), active, previous, names)
+    senders = {index: [sender for sender in heard if sender not in left_out] for index, heard in senders.items()}
     receivers: dict[int, list[str]] = {index: [] for index in active}
     for receiver, indices in senders.items():
         for sender in indices:
             receivers.setdefault(sender, []).append(names[receiver])
 
     def task(index: int) -> Task:
-        neighbours = Neighbours(tuple(names[sender] for sender in senders.get(index, ())), tuple(receivers[index]))
+        heard = tuple(names[sender] for sender in senders.get(index, ()))
+        neighbours = Neighbours(heard, tuple(receivers[index]), index in left_out)
         return Task(round, TRAIN, scheduled=index in senders, settings=records.pack(neighbours))
 
     return {index: task(index) for index in sorted(receivers)}

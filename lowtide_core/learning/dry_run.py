@@ -72,6 +72,9 @@ class DryWorkload(Workload, CollectsData, PoolsData, Splittable):
 
     def check_data(self, upload: Blob) -> None: ...
 
+    def data_scale(self, upload: Blob) -> float:
+        return 0.0
+
     def train_pooled(self, model: Tensors, uploads: Iterable[Blob], context: Context) -> Update:
         sizes = [self.prepare(index) for index, _ in enumerate(uploads)]
         return Update(model, sum(sizes) // len(sizes))

@@ -1,6 +1,7 @@
 """The parameter server's model. Every method is slow, and is called through `compute`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,8 +10,10 @@ import safetensors.numpy
 
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.algorithms.base import AggregationContext, Algorithm
+from lowtide_core.learning.outliers import MeasuredUpdate, Norms, Screen
 from lowtide_core.learning.tensors import is_finite, join_groups, split_groups
 from lowtide_core.learning.workloads.base import Metrics, Update, Workload
+from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.runtime.blob_store import BlobStore
 from lowtide_core.runtime.payload import Payload
@@ -21,8 +24,9 @@ def checkpoint_key(round: int) -> str:
     return f"checkpoint-{round}.safetensors"
 
 
-def pack_checkpoint(model: Tensors, state: Tensors) -> bytes:
-    groups = join_groups({"model": model, "state": state})
+def pack_checkpoint(model: Tensors, state: Tensors, screen: Screen | None = None) -> bytes:
+    packed = {"packed": np.frombuffer(records.pack(screen), np.uint8)} if screen else {}
+    groups = join_groups({"model": model, "state": state, "screen": packed})
     return safetensors.numpy.save({name: np.asarray(tensor, order="C") for name, tensor in groups.items()})
 
 
@@ -46,16 +50,26 @@ class StoredUpdates:
 
 
 class GlobalModel:
-    """The latest model, with the state of the algorithm that advances it."""
+    """The latest model, with the state of the algorithm that advances it, and of the screen before that."""
 
     def __init__(
-        self, workload: Workload, codec: UpdateCodec, algorithm: Algorithm, blobs: BlobStore, round: int
+        self,
+        workload: Workload,
+        codec: UpdateCodec,
+        algorithm: Algorithm,
+        blobs: BlobStore,
+        round: int,
+        *,
+        screens: bool = True,
     ) -> None:
+        self._screen, self._screens = Screen(), screens and workload.config.devices > 1
         self._workload, self._codec, self._algorithm, self._blobs = workload, codec, algorithm, blobs
         self._model, self._state = workload.initial(workload.context()), Tensors()
         if round > 0:
             stored = split_groups(safetensors.numpy.load(cast(bytes, blobs.get(checkpoint_key(round)))))
             self._model, self._state = {name: stored["model"][name] for name in self._model}, stored["state"]
+            if stored["screen"]:
+                self._screen = records.unpack(stored["screen"]["packed"].tobytes(), Screen)
         self._published: ModelVersion | None = None
 
     @property
@@ -69,11 +83,32 @@ class GlobalModel:
             self._published = ModelVersion(round, Payload.of(blob), self._codec.unpack_model(blob))
         return self._published
 
-    def aggregate(self, updates: StoredUpdates, base: ModelVersion) -> None:
+    @property
+    def left_out(self) -> tuple[int, ...]:
+        """The devices whose latest update was left out."""
+        return self._screen.left_out
+
+    def screen(self, updates: Iterable[MeasuredUpdate]) -> dict[int, str]:
+        """The devices whose updates are far from the others, and how. Once a round, since it remembers them."""
+        if not self._screens:
+            return {}
+        spec, data = self._workload.spec, self._workload.config.data
+        most_samples = spec.samples or data.samples_per_device or math.inf
+        return self._screen.judge(list(updates), Norms.of_model(self._model, spec), most_samples)
+
+    def aggregate(self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion) -> dict[int, str]:
+        """Merges the devices' updates, but for those that `screen` finds, which it returns."""
         config, spec, state = self._workload.config, self._workload.spec, dict(self._state)
+
+        def measure(index: int, update: Update) -> MeasuredUpdate:
+            return MeasuredUpdate(index, round(update.weight), Norms.of_update(update.tensors, base.tensors, spec))
+
+        left_out = self.screen(measure(index, read()) for index, read in readers.items())
+        updates = StoredUpdates([read for index, read in readers.items() if index not in left_out])
         context = AggregationContext(config.seed, config.devices, base.round, state=state, spec=spec, sent=base.tensors)
-        if is_finite(model := self._algorithm.aggregate(self._model, updates, context)):
+        if updates.readers and is_finite(model := self._algorithm.aggregate(self._model, updates, context)):
             self._model, self._state = {name: model[name] for name in self._model}, state  # always in one order
+        return left_out
 
     def replace(self, model: Tensors) -> None:
         self._model, self._state = model, {}
@@ -84,4 +119,5 @@ class GlobalModel:
         return self._workload.evaluate(model, context), self._workload.validate(model, context)
 
     def save(self, next_round: int) -> None:
-        self._blobs.put(checkpoint_key(next_round), pack_checkpoint(self._model, self._state), durable=True)
+        checkpoint = pack_checkpoint(self._model, self._state, self._screen)
+        self._blobs.put(checkpoint_key(next_round), checkpoint, durable=True)

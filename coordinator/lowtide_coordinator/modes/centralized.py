@@ -7,6 +7,7 @@ from lowtide_coordinator.modes._synchronous import Outcome, SynchronousMode
 from lowtide_coordinator.modes.base import Round, ServerContext, Transfer
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, result_key
 from lowtide_core.errors import Failed
+from lowtide_core.learning import outliers
 from lowtide_core.learning.tensors import is_finite
 from lowtide_core.learning.workloads.base import DIVERGED, CollectsData, PoolsData
 from lowtide_core.limits import MAX_PAYLOAD_BYTES
@@ -29,6 +30,7 @@ class Centralized(SynchronousMode):
         super().__init__(context)
         self._pool = self.resolved.workload.provide(PoolsData)
         self._collects = self.resolved.workload.optional(CollectsData) is not None  # devices then act on the model
+        self._scales: dict[str, float] = {}  # of the uploads, by key
 
     def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
         end = min(self.resolved.config.rounds, first + self.resolved.config.horizon)
@@ -46,7 +48,9 @@ class Centralized(SynchronousMode):
     def conclude(
         self, round: Round, specs: Mapping[int, TaskSpec], results: Mapping[int, TaskResult]
     ) -> Coroutine[Outcome]:
-        model, blobs, number, keys = self.context.model, self.context.blobs, round.number, self._data_keys()
+        model, blobs, number = self.context.model, self.context.blobs, round.number
+        left_out = yield from compute(self._badly_scaled)
+        keys = [key for index, key in self._data_keys().items() if index not in left_out]
 
         def train() -> int:
             state, samples = Tensors(), 0
@@ -67,7 +71,7 @@ class Centralized(SynchronousMode):
             self.context.ledger.record_server(number, "training", self.resolved.server_training(samples))
             if (cost := self.resolved.server_round(samples, averages=False)).joules:
                 self.context.ledger.record_server(number, "evaluation", cost)
-        return Outcome(*(yield from compute(lambda: model.evaluate(number))))
+        return Outcome(*(yield from compute(lambda: model.evaluate(number))), left_out=left_out)
 
     def transfers(self, round: Round) -> list[Transfer]:
         def upload_bytes(index: int) -> int:
@@ -84,7 +88,7 @@ class Centralized(SynchronousMode):
         return sum(cost.joules or 0.0 for cost in costs)
 
     def kept_blobs(self, next_round: int) -> set[str]:
-        return {*self._data_keys(), _state_key(next_round)}
+        return {*self._data_keys().values(), _state_key(next_round)}
 
     def _uploaders(self, round: Round) -> list[int]:
         """By the committed uploads alone, so that a restart in mid-round gives the same ones."""
@@ -93,8 +97,17 @@ class Centralized(SynchronousMode):
     def _has_new_data(self, uploaded: TaskResult | None, round: int) -> bool:
         return uploaded is None or any(map(self._pool.uploads_data_in, range(round, uploaded.round, -1)))
 
-    def _data_keys(self) -> list[str]:
-        return [result_key(r.round, d.device_index) for d in self.context.devices if (r := d.latest_training)]
+    def _data_keys(self) -> dict[int, str]:
+        uploads = {device.device_index: device.latest_training for device in self.context.devices}
+        return {index: result_key(result.round, index) for index, result in uploads.items() if result}
+
+    def _badly_scaled(self) -> dict[int, str]:
+        """Slow."""
+        if self.resolved.experiment.aggregation.keep_outliers:
+            return {}
+        keys, known, get = self._data_keys(), self._scales, self.context.blobs.get
+        self._scales = {key: known[key] if key in known else self._pool.data_scale(get(key)) for key in keys.values()}
+        return outliers.badly_scaled({index: self._scales[key] for index, key in keys.items()})
 
     def _max_bytes(self, result: TaskResult) -> int:
         data = self.resolved.experiment.data

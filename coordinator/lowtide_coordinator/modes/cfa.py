@@ -1,6 +1,6 @@
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -14,6 +14,7 @@ from lowtide_core.errors import Failed, require
 from lowtide_core.grid.clock import parse_duration
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import SKETCH_VALUES, ConsensusConfig, Neighbours
+from lowtide_core.learning.outliers import MeasuredUpdate, Norms
 from lowtide_core.learning.workloads.base import Metrics
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import SEND_MODEL, Task, TaskResult
@@ -46,7 +47,8 @@ class ConsensusAveraging(SynchronousMode):
         patience_s = min(parse_duration(settings.patience), resolved.deadline_s / 3)
         offline = not experiment.stop.needs_validation and experiment.stop.grams is None  # only we can stop a run early
         topology = settings.topology, settings.neighbours, edges
-        return records.pack(ConsensusConfig(*topology, patience_s, settings.observe_every, offline))
+        keep = experiment.aggregation.keep_outliers
+        return records.pack(ConsensusConfig(*topology, patience_s, settings.observe_every, offline, keep))
 
     def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
         """Its neighbours may want its model in the round after it trained."""
@@ -59,7 +61,7 @@ class ConsensusAveraging(SynchronousMode):
     def conclude(
         self, round: Round, specs: Mapping[int, TaskSpec], results: Mapping[int, TaskResult]
     ) -> Coroutine[Outcome]:
-        yield from nothing()
+        left_out = yield from compute(lambda: self.context.model.screen(self._updates(round.number)))
         latest = self._latest().values() if self._config.observes(round.number, self.resolved.config.rounds) else ()
         accuracies = [result.accuracy for result in latest if result.accuracy is not None]
         metrics = {"accuracy_spread": pstdev(accuracies)} if accuracies else {}
@@ -73,7 +75,7 @@ class ConsensusAveraging(SynchronousMode):
 
         missed = any(dict(result.metrics).get("neighbours_missed") for result in results.values())
         warnings = {"neighbour-missed": "a device went ahead without a neighbour's model."} if missed else {}
-        return Outcome(means("test_"), means("validation_"), metrics, warnings)
+        return Outcome(means("test_"), means("validation_"), metrics, warnings, left_out)
 
     def finish(self, last_round: int) -> Coroutine[None]:
         """Fetches the model that is nearest to the consensus, from the devices that trained last if it can."""
@@ -101,12 +103,20 @@ class ConsensusAveraging(SynchronousMode):
 
     def _tasks(self, round: Round) -> dict[int, Task]:
         names, seed = [device.name for device in self.context.devices], self.resolved.experiment.seed
-        previous = sorted(set(round.previous).intersection(round.active))
-        return consensus.tasks(self._config, seed, round.number, round.selected, previous, names)
+        previous, left_out = sorted(set(round.previous).intersection(round.active)), self.context.model.left_out
+        return consensus.tasks(self._config, seed, round.number, round.selected, previous, names, left_out)
 
     def _latest(self) -> dict[int, TaskResult]:
-        """The latest result of each device that has trained."""
-        return {device.device_index: result for device in self.context.devices if (result := device.latest_training)}
+        """The latest result of each device that has trained, unless that was left out."""
+        devices = (device for device in self.context.devices if device.device_index not in self.context.model.left_out)
+        return {device.device_index: result for device in devices if (result := device.latest_training)}
+
+    def _updates(self, round: int) -> Iterator[MeasuredUpdate]:
+        """As the devices measured them. A round without a quorum counts too: its models are heard all the same."""
+        for device in self.context.devices:
+            if (result := device.latest_training) and result.round == round:
+                norms = Norms(*(dict(result.metrics).get(name, 0.0) for name in consensus.NORMS))
+                yield MeasuredUpdate(device.device_index, result.samples, norms)
 
     def _distances(self) -> dict[int, float]:
         """How far each model is from their mean, over the length of that mean."""

@@ -2,7 +2,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
-from lowtide_coordinator.aggregation.global_model import ModelVersion, StoredUpdates
+from lowtide_coordinator.aggregation.global_model import ModelVersion
 from lowtide_coordinator.modes._synchronous import Outcome, SynchronousMode
 from lowtide_coordinator.modes.base import Round, Transfer
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, result_key
@@ -42,14 +42,15 @@ class DeepSleepAveraging(SynchronousMode):
             result, payload = results[index], context.blobs.get(result_key(round.number, index))
             return Update(self.unpack(index, base, result, payload), result.samples, dict(result.metrics))
 
+        left_out: dict[int, str] = {}
         if base := next((specs[index].base for index in results), None):
-            updates = StoredUpdates([functools.partial(read, index, base) for index in results])
-            yield from compute(lambda: context.model.aggregate(updates, base))
+            readers = {index: functools.partial(read, index, base) for index in results}
+            left_out = yield from compute(lambda: context.model.aggregate(readers, base))
             context.ledger.record_server(round.number, "averaging", self._averaging_cost())
         test, validation = yield from compute(lambda: context.model.evaluate(round.number))
         if not test and self.resolved.experiment.data.partition == "local":
-            test = _held_out_metrics(results.values())
-        return Outcome(test, validation)
+            test = _held_out_metrics(result for index, result in results.items() if index not in left_out)
+        return Outcome(test, validation, left_out=left_out)
 
     def transfers(self, round: Round) -> list[Transfer]:
         codec = self.resolved.codec

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from device_agent.modes.base import DeviceMode, TaskOutput
-from device_agent.modes.cfa.inbox import SUBJECT, ConsensusState, Inbox
+from device_agent.modes.cfa.inbox import SUBJECT, ConsensusState, Inbox, PeerModel
 from device_agent.runtime.context import DeviceContext, LocalState
 from lowtide_core.errors import require
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
+from lowtide_core.learning.outliers import Norms, is_far
 from lowtide_core.learning.tensors import average
 from lowtide_core.learning.workloads.base import Context, Metrics, Update, Workload, train_checked
 from lowtide_core.protocol import records
@@ -72,7 +73,7 @@ class ConsensusDevice(DeviceMode):
                     yield from wait(None, context.machine.port.now + config.clock.stretch(round)[0] - now)
                 if round > state.mixed and not self._stepping:
                     # The others may have several rounds to run first.
-                    yield from self._step(task, self._config.patience_s * (round - state.mixed))
+                    yield from self._step(task, self._config.patience_s * (round - state.mixed), offline=True)
                     context.machine.notify(f"Ran round {round} from the schedule, without the coordinator.")
 
     def answer(self, peer: str, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
@@ -87,17 +88,20 @@ class ConsensusDevice(DeviceMode):
         payload = yield from compute(lambda: Payload.of(codec.pack_model(served or self._initial(), 0)))
         return TaskOutput(self.context.work_size.samples, payload=payload)
 
-    def _step(self, task: Task, patience_s: float) -> Coroutine[None]:
+    def _step(self, task: Task, patience_s: float, *, offline: bool = False) -> Coroutine[None]:
         context, neighbours = self.context, records.unpack(task.settings, Neighbours)
         self._stepping = True
         try:
             state = yield from context.load_state(task.round)
-            state["own"] = state["own"] or (yield from compute(self._initial))
+            # The coordinator screens the models. A device checks too, if its own is a fair measure or nobody else can.
+            checks = (offline or bool(state["own"])) and not (neighbours.left_out or self._config.keep_outliers)
+            if neighbours.left_out or not state["own"]:
+                state["own"] = yield from compute(self._initial)
             deadline = context.machine.port.now + patience_s
             if neighbours.receivers:
                 yield from self._send(state["own"], task.round, neighbours.receivers, deadline)
             if task.scheduled:
-                output = yield from self._mix_and_train(task, neighbours.senders, state, deadline)
+                output = yield from self._mix_and_train(task, neighbours, state, deadline, checks=checks)
                 yield from context.save_state(task.round, state)
                 self._state.journal = (*self._state.journal, output.result(task))
             self._state.mixed = task.round
@@ -131,15 +135,33 @@ class ConsensusDevice(DeviceMode):
             for delivery in deliveries:
                 delivery.cancel()
 
+    def _model_of(self, peer: PeerModel) -> Tensors:
+        return self.context.codec.unpack_model(self.context.blobs.get(peer.key))
+
+    def _without_far(self, peers: list[PeerModel], own: Tensors) -> Coroutine[list[PeerModel]]:
+        def find() -> list[PeerModel]:
+            spec = self.context.workload.spec
+            norms = Norms.of_model(own, spec)
+            return [peer for peer in peers if is_far(Norms.of_model(self._model_of(peer), spec), norms)]
+
+        far = yield from compute(find)
+        for peer in far:
+            self.context.machine.notify(
+                f"The model of {peer.sender} is far larger than this device's, and is left out."
+            )
+        return [peer for peer in peers if peer not in far]
+
     def _mix_and_train(
-        self, task: Task, senders: Sequence[str], state: LocalState, deadline: float
+        self, task: Task, neighbours: Neighbours, state: LocalState, deadline: float, *, checks: bool
     ) -> Coroutine[TaskOutput]:
         context, size = self.context, self.context.work_size
-        peers = yield from self._inbox.wait_for(task.round, senders, deadline)
+        peers = yield from self._inbox.wait_for(task.round, neighbours.senders, deadline)
+        if checks and peers:
+            peers = yield from self._without_far(peers, state["own"])
 
         def mix() -> Tensors:
-            received = ((context.codec.unpack_model(context.blobs.get(peer.key)), peer.samples) for peer in peers)
-            return average(itertools.chain([(state["own"], size.samples)], received))
+            own = [] if neighbours.left_out and peers else [(state["own"], size.samples)]
+            return average(itertools.chain(own, ((self._model_of(peer), peer.samples) for peer in peers)))
 
         mixed = yield from compute(mix)
         yield from context.collect(task, lambda: mixed, state)
@@ -158,9 +180,11 @@ class ConsensusDevice(DeviceMode):
         if observed and not test and context.run.config.task_config.data.partition == "local":
             test = update.metrics  # only there are they on held-out examples, not on those it trained on
         metrics = update.metrics | {"accuracy": test.get("accuracy", math.nan)}
+        norms = yield from compute(lambda: Norms.of_update(update.tensors, mixed, context.workload.spec))
+        metrics |= {name: norm for name, norm in zip(consensus.NORMS, norms, strict=True) if norm}
         for prefix, scores in (("test", test), ("validation", validation)):
             metrics |= {f"{prefix}_{name}": scores[name] for name in ("loss", "accuracy") if name in scores}
-        if missed := len(senders) - len(peers):
+        if missed := len(neighbours.senders) - len(peers):
             metrics["neighbours_missed"] = missed
         return TaskOutput(round(update.weight), metrics, extra=sketch)
 

@@ -1,6 +1,7 @@
 """Data sets, one a file."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,6 +42,13 @@ class Examples:
 
     def __getitem__(self, rows: NDArray[np.intp] | slice) -> "Examples":
         return Examples(self.inputs[rows], self.labels[rows])
+
+
+def input_scale(inputs: NDArray[Any]) -> float:
+    """Their root mean square, as a model is fed them."""
+    values = inputs.ravel()
+    squares = float(np.einsum("i,i", values, values, dtype=np.float64))
+    return math.sqrt(squares / values.size) / (255 if inputs.dtype == np.uint8 else 1)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Aggregation:
     decay_rounds: int | None = None  # over which the learning rate falls evenly, to `decay_to` of itself
     decay_to: float = 0.3
     averaging: float = 0.0  # the decay of the running average that is served; 0 serves the latest model
+    keep_outliers: bool = False  # whether an update that is far from the others is merged all the same
 
     def __post_init__(self) -> None:
         require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")

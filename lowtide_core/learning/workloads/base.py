@@ -159,6 +159,10 @@ class PoolsData(ABC):
         """Raises Malformed if it is not a valid upload."""
 
     @abstractmethod
+    def data_scale(self, upload: Blob) -> float:
+        """The root mean square of its inputs, as the model is fed them."""
+
+    @abstractmethod
     def train_pooled(self, model: Tensors, uploads: Iterable[Blob], context: Context) -> Update:
         """The server's round of training, on each device's latest upload, in device order."""
 

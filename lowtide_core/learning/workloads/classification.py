@@ -6,7 +6,7 @@ import numpy as np
 
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.data import partitions, schema
-from lowtide_core.data.datasets import DataUnavailable, Examples
+from lowtide_core.data.datasets import DataUnavailable, Examples, input_scale
 from lowtide_core.data.partitions import Partitions
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.backends.torch.models import MODELS
@@ -112,6 +112,9 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     def check_data(self, upload: Blob) -> Examples:
         return self._checked(unpack_arrays(upload), 0)
+
+    def data_scale(self, upload: Blob) -> float:
+        return input_scale(self.check_data(upload).inputs)
 
     def train_pooled(self, model: Tensors, uploads: Iterable[Blob], context: Context) -> Update:
         """As many batches as one device's round has, drawn afresh from the whole pool (Savazzi et al.)."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lowtide_core import seeds
 from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.data.datasets import input_scale
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.backends.torch.models import MODELS
@@ -96,6 +97,9 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
 
     def check_data(self, upload: Blob) -> Transitions:
         return Transitions.unpack(upload, self.spec, _example(self.config.reinforcement).dtype)
+
+    def data_scale(self, upload: Blob) -> float:
+        return input_scale(self.check_data(upload).before)
 
     def train_pooled(self, model: Tensors, uploads: Iterable[Blob], context: Context) -> Update:
         self._extend_buffer(context.state, list(map(self.check_data, uploads)))

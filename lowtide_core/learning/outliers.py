@@ -1,0 +1,170 @@
+"""Finds the updates that are far larger than the others, before any algorithm sees them.
+
+A merged update is never altered, so a run without a faulty device gives the model that it would give unscreened.
+benchmarks/outliers.py measures how far healthy and faulty devices stand from the limits here.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median_high
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from lowtide_core.learning.tensors import ModelSpec, TensorSpec
+from lowtide_core.protocol.arrays import Tensors
+
+FACTOR = 5.0  # how many times the usual size an update may have
+BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
+ALONE_FACTOR = 20.0  # how many times the model's own norm, where no other device has been heard from
+
+_FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
+_HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
+_MOST_SAMPLES_RATIO = 1000
+_IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
+_CURE = "Check the scale of the device's data."
+
+
+class Norms(NamedTuple):
+    """The Euclidean norms of a model's parameters, or of their change, and of its floating-point buffers."""
+
+    parameters: float
+    buffers: float
+
+    @classmethod
+    def of_update(cls, trained: Tensors, start: Tensors, spec: ModelSpec) -> Self:
+        """Buffers count by value, not by change: a device that puts bad statistics right changes them as much."""
+        return cls(_norm(spec.parameters, trained, start), _norm(spec.buffers, trained))
+
+    @classmethod
+    def of_model(cls, model: Tensors, spec: ModelSpec) -> Self:
+        """A model that starts from zeros is given the norm that torch's initialisation would give it."""
+        units = sum(tensor.shape[0] for tensor in spec.parameters if len(tensor.shape) > 1)
+        parameters = max(_norm(spec.parameters, model), math.sqrt(units / 3), 1.0)
+        return cls(parameters, max(_norm(spec.buffers, model), 1.0))
+
+
+def _norm(specs: Iterable[TensorSpec], tensors: Tensors, minus: Tensors | None = None) -> float:
+    squares = 0.0
+    for name in (spec.name for spec in specs if spec.is_float and spec.name in tensors):
+        values = np.subtract(tensors[name], minus[name] if minus else 0, dtype=np.float64).ravel()
+        squares += float(np.einsum("i,i", values, values))
+    return math.sqrt(squares)
+
+
+@dataclass(frozen=True)
+class Size:
+    """One measure of what one device sent."""
+
+    device: int
+    value: float
+    samples: int = 1
+
+    def expected_of(self, samples: int, scale: float) -> float:
+        """More samples mean more steps. Those add up while they are small beside the model, and then wander."""
+        ratio = min(max(1.0, samples / max(1, self.samples)), _MOST_SAMPLES_RATIO)
+        return max(min(self.value * ratio, scale), self.value * math.sqrt(ratio))
+
+
+@dataclass
+class SizeHistory:
+    """What is usual for one measure. No device vouches for itself, so that none can raise its limit step by step."""
+
+    recent: tuple[Size, ...] = ()  # the latest of a few devices, accepted or not, newest first
+    largest: tuple[Size, ...] = ()  # the largest ever accepted, of two devices
+
+    def far_out(self, sizes: Sequence[Size], scale: float, factor: float, alone: float) -> dict[int, float]:
+        """The devices with over `factor` times the usual size, and how many times. It remembers this round.
+
+        `scale` is the model's own norm, and `alone` the usual size where there is no other device to go by.
+        """
+        ratios = {}
+        for size in sorted(sizes, key=lambda size: size.value):  # so each that is accepted vouches for the next
+            if (ratio := size.value / self.usual(size, sizes, scale, alone)) > factor:
+                ratios[size.device] = ratio
+            else:
+                self.largest = _one_each(sorted((*self.largest, size), key=lambda size: -size.value), 2)
+        self.recent = _one_each((*sizes, *self.recent), _FEWEST_PEERS + 1)
+        return ratios
+
+    def usual(self, size: Size, sizes: Sequence[Size], scale: float, alone: float) -> float:
+        """The others' median, or the largest that was accepted if that is more.
+
+        Updates shrink as a model converges, and a device with new data may then rightly send one of the early size.
+        """
+        peers = [peer.expected_of(size.samples, scale) for peer in self.peers(size, sizes)]
+        accepted = [peer.expected_of(size.samples, scale) for peer in self.largest if peer.device != size.device]
+        # Of two devices that disagree, the one with the small updates may be at fault. The model's norm decides.
+        least = alone if not peers else scale if len(peers) == 1 else _HARMLESS * scale
+        return max(least, median_high(peers or [0.0]), *accepted)
+
+    def peers(self, size: Size, sizes: Sequence[Size]) -> tuple[Size, ...]:
+        others = [other for other in (*sizes[: _MOST_PEERS + 1], *self.recent) if other.device != size.device]
+        return _one_each(others, min(max(len(sizes) - 1, _FEWEST_PEERS), _MOST_PEERS))
+
+
+def _one_each(sizes: Iterable[Size], most: int) -> tuple[Size, ...]:
+    firsts: dict[int, Size] = {}
+    for size in sizes:
+        firsts.setdefault(size.device, size)
+    return tuple(firsts.values())[:most]
+
+
+class MeasuredUpdate(NamedTuple):
+    """All that the screen needs of one update."""
+
+    device: int
+    samples: int
+    norms: Norms
+
+
+@dataclass
+class Screen:
+    """Judges each round's updates by one another and by earlier rounds. It is stored with the model."""
+
+    parameters: SizeHistory = field(default_factory=SizeHistory)
+    buffers: SizeHistory = field(default_factory=SizeHistory)
+    left_out: tuple[int, ...] = ()  # the devices whose latest update was
+
+    def judge(self, updates: Sequence[MeasuredUpdate], model: Norms, most_samples: float) -> dict[int, str]:
+        """The devices whose updates are to be left out, and why."""
+        faults = dict(self._false_counts(updates, most_samples))
+        # Batch statistics follow the data's unit, of which a new model knows nothing.
+        sizes = [Size(u.device, u.norms.buffers, u.samples) for u in updates if u.device not in faults]
+        for device, ratio in self.buffers.far_out(sizes, model.buffers, BUFFERS_FACTOR, math.inf).items():
+            faults[device] = f"its buffers, such as batch statistics, are {_times(ratio)} the usual size. {_CURE}"
+        sizes = [Size(u.device, u.norms.parameters, u.samples) for u in updates if u.device not in faults]
+        alone = model.parameters * ALONE_FACTOR / FACTOR
+        for device, ratio in self.parameters.far_out(sizes, model.parameters, FACTOR, alone).items():
+            faults[device] = f"it is {_times(ratio)} the usual size. {_CURE}"
+        self.left_out = tuple(sorted(set(self.left_out).difference(u.device for u in updates).union(faults)))
+        return dict(sorted(faults.items()))
+
+    def _false_counts(self, updates: Sequence[MeasuredUpdate], most_samples: float) -> Iterable[tuple[int, str]]:
+        """The count is an update's weight in the average, so a false one would silence every other device."""
+        sizes = [Size(u.device, u.norms.parameters, u.samples) for u in updates]
+        for size in sizes:
+            if size.samples > most_samples:
+                yield size.device, f"it counts {size.samples:,} samples, and a device has {most_samples:,} at most."
+            elif (peers := self.parameters.peers(size, sizes)) and (
+                size.samples >= _MOST_SAMPLES_RATIO * median_high(peer.samples for peer in peers)
+                and size.value < 2 * median_high(peer.value for peer in peers)
+            ):
+                yield size.device, f"it counts {size.samples:,} samples, but is no larger than those from far fewer."
+
+
+def badly_scaled(scales: Mapping[int, float]) -> dict[int, str]:
+    """Of devices that upload data, those whose inputs are far larger than the others', and how."""
+    sizes = [Size(device, scale) for device, scale in scales.items()]
+    ratios = SizeHistory().far_out(sizes, _IMAGE_SCALE, FACTOR, math.inf)
+    return {device: f"its inputs are {_times(ratios[device])} the usual size. {_CURE}" for device in sorted(ratios)}
+
+
+def is_far(model: Norms, own: Norms) -> bool:
+    """Whether a neighbour's model is beyond doubt, for a device that has nothing but its own to go by."""
+    return model.parameters > ALONE_FACTOR * own.parameters or model.buffers > BUFFERS_FACTOR**2 * own.buffers
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio < 1e6 else f"{ratio:.0e} times"

@@ -1,0 +1,51 @@
+import math
+
+import pytest
+
+from lowtide_core.learning.outliers import MeasuredUpdate, Norms, Screen, badly_scaled
+
+MODEL = Norms(10.0, 1.0)
+
+
+def left_out(*rounds):
+    """Each round is {device: norm} or {device: (norm, samples)}. Returns who is left out of each."""
+
+    def measured(device, given):
+        norm, samples = given if isinstance(given, tuple) else (given, 100)
+        return MeasuredUpdate(device, samples, Norms(norm, 0.0))
+
+    screen = Screen()
+    return [list(screen.judge([measured(*item) for item in each.items()], MODEL, math.inf)) for each in rounds]
+
+
+def test_two_faulty_devices_do_not_hide_each_other():
+    assert left_out({0: 900, 1: 2, 2: 1000, 3: 3, 4: 2}, {0: 900, 2: 1000}) == [[0, 2], [0, 2]]
+
+
+def test_a_device_with_new_data_may_send_an_update_of_the_early_size():
+    converged = [dict.fromkeys(range(6), 0.001)] * 5
+    assert not any(left_out(dict.fromkeys(range(6), 3), *converged, {0: 0.001, 1: 0.001, 7: 6}))
+
+
+def test_a_device_cannot_raise_its_own_limit_step_by_step():
+    assert left_out({0: 2, 1: 2, 2: 2}, {0: 8}, {0: 32}) == [[], [], [0]]
+
+
+def test_a_change_in_the_whole_fleet_is_accepted():
+    before = dict.fromkeys(range(6), 1)
+    assert left_out(before, {0: 50, 1: 60, 2: 55}) == [[], []]
+    assert left_out(before, {0: 50}, {1: 60}, {2: 55}, {0: 50}) == [[], [0], [1], [], []]
+
+
+@pytest.mark.parametrize(("large", "expected"), [((9, 20_000), []), ((9, 20), [2]), ((1e4, 20_000), [2])])
+def test_more_samples_excuse_a_larger_update_but_not_any(large, expected):
+    assert left_out({0: (0.02, 20), 1: (0.03, 30), 2: large}) == [expected]
+
+
+def test_a_huge_count_with_an_ordinary_update_is_false():
+    assert left_out({0: 2, 1: 2.5, 2: (2, 10**6)}, {2: (2, 10**6)}) == [[2], [2]]
+
+
+def test_only_inputs_beyond_a_gap_are_badly_scaled():
+    assert list(badly_scaled({0: 0.4, 1: 4.5, 2: 0.5})) == [1]
+    assert not badly_scaled({0: 1, 1: 1, 2: 1, 3: 4, 4: 16}) and not badly_scaled({0: 100})
