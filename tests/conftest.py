@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,3 +12,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_temporary_folder(tmp_path_factory):
+    """Agents that tests kill leave their meters' lock files there, and a real agent may hold one."""
+    tmp_path_factory.getbasetemp()  # it stays where it is
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield

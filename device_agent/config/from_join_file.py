@@ -40,6 +40,10 @@ def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     signal = open_signal(join.grid)
     zone = time_zone(join.timezone or home_time_zone(signal) or "UTC")
     estimator = open_estimator(join.meter, load_profile(join.profile) if join.profile else None, join.name, home)
+    require(
+        join.share_details or estimator.whole_meter is None or estimator.whole_meter.shelf != "lead",
+        "A shelf's lead reports the meter's total, so it must share its details. Enrol it with --share-details.",
+    )
     availability = open_availability(parse_hours(join.hours), join.require_charging, zone, home)
     allows = frozenset(what for what in ("details", "data", "activations") if getattr(join, f"share_{what}"))
     own = OwnFiles(join.model, join.data, join.environment, join.production, join.demand_response)

@@ -62,6 +62,8 @@ class DeviceLedger:
     def record_work(self, round: int, activity: Activity, attempt: int, cost: Cost, detail: str = "") -> None:
         if activity == "training" and cost.seconds and not self._run.config.sleeps:
             self.record_connection()  # it stays connected, yet its radio has to wake to send the result
+        if self.power is not None and cost.scope == "wall":  # a companion tells its scope only with a reading
+            self.power = self.power.with_efficiency(1.0)
         cost = self.as_recorded(cost)
         self.record(self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail))
 

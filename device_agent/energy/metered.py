@@ -153,11 +153,8 @@ class ShelfEstimator(EnergyEstimator):
 
 
 def _as_metered(power: DevicePower, meter: Meter, table: Coefficients) -> DevicePower:
-    """A meter of the whole device decides on which side of the supply the figures are."""
-    if meter.scope not in WHOLE_DEVICE:
-        return power
-    efficiency = 1.0 if meter.scope == "wall" else DevicePower.typical(power.hardware, table).efficiency
-    return replace(power, efficiency=efficiency, rest_watts=power.rest_watts * efficiency / power.efficiency)
+    """The meter, and not the profile beside it, decides on which side of the supply the figures are."""
+    return power.with_efficiency(1.0 if meter.scope == "wall" else table[f"{power.hardware}_efficiency"].central)
 
 
 def open_estimator(meter: str | None, profile: Profile | None, device: str, home: Path) -> EnergyEstimator:

@@ -7,8 +7,9 @@ from typing import Self
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.calibration import Calibration
 from device_agent.energy.ledger import DeviceLedger
+from device_agent.energy.seat import Seat
 from device_agent.energy.tally import Mark, Stretch, Tally, share_of_member, shares_of
-from device_agent.meters import ContinuousMeter, MeterLock
+from device_agent.meters import ContinuousMeter
 from device_agent.meters.cpu_time import assumed_core_watts
 from device_agent.meters.support.counter import Count, EnergyCounter
 from device_agent.meters.support.window import TOO_SHORT
@@ -35,7 +36,7 @@ class Reconciler:
         assert ledger.power is not None
         self._machine, self._run, self._ledger, self._meter, self._power = machine, run, ledger, meter, ledger.power
         self._profile = device.estimator.profile
-        self._seat = _Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
+        self._seat = Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
         self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name)
         self._calibration = Calibration(self._tally, meter.shortest_s, meter.idle_watts, self._power.rest_watts)
         self._counter: EnergyCounter | None = None
@@ -160,6 +161,8 @@ class Reconciler:
 
     def _mark(self, count: Count) -> Mark:
         tally = self._tally
+        if not self._power.on_shelf and self._seat.on_shelf:
+            self._power = self._ledger.power = replace(self._power, on_shelf=True)
         tally.latest = Mark(count, tally.traffic_joules + self._ledger.unrecorded_joules(), tally.work_joules)
         return tally.latest
 
@@ -198,34 +201,3 @@ class Reconciler:
                 entry = replace(entry, meter=meter.name, covers=meter.covers, note=note)
                 self._ledger.record_throughout(entry, stretch.seconds)
         self._ledger.changed = True
-
-
-class _Seat:
-    """A device's place among those behind one meter. On one machine, the first to join a run leads."""
-
-    def __init__(self, meter: ContinuousMeter, run: str, shares_details: bool, led: bool | None) -> None:
-        self._shelf, self._held = meter.shelf, list[MeterLock]()
-        self._members = None if meter.shared_as is None else MeterLock(f"members {meter.shared_as} {run}")
-        self.leads = meter.shelf != "member"
-        if self._members is not None and not meter.shelf:
-            # A private device's total stays in its own ledger, so it cannot lead others.
-            first = shares_details and led is not False and self._take(MeterLock(f"lead {meter.shared_as} {run}"))
-            self.leads = (first or not shares_details) if led is None else led
-            if not first:
-                self._take(self._members)
-
-    @property
-    def alone(self) -> bool:
-        """Whether the meter sees no other device of this run."""
-        if self._shelf or not self.leads:
-            return False
-        return self._members is None or self._members in self._held or self._members.is_free()
-
-    def leave(self) -> None:
-        while self._held:
-            self._held.pop().release()
-
-    def _take(self, lock: MeterLock) -> bool:
-        if taken := lock.take():
-            self._held.append(lock)
-        return taken

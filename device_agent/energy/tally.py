@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from device_agent.meters.support.counter import Count
-from lowtide_core.accounting.ledger import Activity, Boundary
+from lowtide_core.accounting.ledger import ON_SHELF, Activity, Boundary
 from lowtide_core.accounting.power import DevicePower
 
 _UNREAD = "the meter was not read, and has no counter that kept running: the agent was stopped, or the device suspended"
-_SHARED = "its work and traffic are in the total of a meter that another device reports"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +106,7 @@ def shares_of(stretch: Stretch, idle_watts: float, power: DevicePower, failure: 
 
 def share_of_member(stretch: Stretch) -> Share:
     """The leader's `unattributed` holds this device's work and traffic, so this takes them out again."""
-    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules, note=_SHARED)
+    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules, note=ON_SHELF)
 
 
 def _awake(seconds: float, idle_watts: float, power: DevicePower) -> list[Share]:

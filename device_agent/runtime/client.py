@@ -90,7 +90,8 @@ class RunClient:
         run, sender = self.run, None if quiet else self._estimates
         # Until the coordinator has this device's details, it would add an assumed supply's loss to a meter's rows.
         too_early = self._reconciler is not None and not (self.runner or self._problem or run.finished)
-        power = self.ledger.power if sender and sender.estimates else None
+        on_shelf = self.ledger.power is not None and self.ledger.power.on_shelf  # it may learn that at any time
+        power = self.ledger.power if on_shelf or (sender and sender.estimates) else None
         return CheckIn(
             run.run,
             incarnation,
@@ -102,6 +103,8 @@ class RunClient:
             details=sender.details if sender else None,
             hardware=power.hardware if power else None,
             wake_lock=power.wake_lock if power else False,
+            at_wall=power is not None and power.efficiency == 1,
+            on_shelf=on_shelf,
             ledger_id=run.ledger_id,
             first_entry=run.first_entry,
             entries=() if quiet or too_early else tuple(run.entries[:MAX_ENTRIES]),

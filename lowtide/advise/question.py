@@ -78,7 +78,7 @@ def _advice(
     if (
         "device_joules" in figures and resolved.config.accounting == "savazzi"
     ):  # the server's energy follows a device's, by phi
-        figures = {"server_joules": figures["device_joules"] / resolved.experiment.server.phi} | figures
+        figures = {"server_joules": figures["device_joules"] / resolved.experiment.server.ratios.phi} | figures
     return advise(replace(scenario, **figures), resolved.link, rounds_by_mode, resolved.coefficients)
 
 
@@ -113,12 +113,12 @@ def _from_numbers(experiment: Experiment, figures: dict[str, Any], physical: Coe
         "active": min(experiment.selection.per_round, devices),
         "rounds": experiment.rounds,
         "neighbours": min(1, devices - 1),
-        "server_joules": figures["device_joules"] / server.phi,
+        "server_joules": figures["device_joules"] / server.ratios.phi,
         "sleep_joules": SLEEP_WATTS * parse_duration(experiment.clock.round),
         "device_grams_per_kwh": sum(overall_rate(signals[grid]) for grid in fleet.grids) / len(fleet.grids),
         "server_grams_per_kwh": overall_rate(signals[experiment.server_grid]),
         "pue": server.pue,
-        "beta": server.beta,
+        "beta": server.ratios.beta,
     }
     if physical is not None:
         power = power_of(load_profile(fleet.profiles[0]), physical)

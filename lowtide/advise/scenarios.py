@@ -59,7 +59,7 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
         device_grams_per_kwh=max(0.0, fmean(rates, list(intensities.values()))),
         server_grams_per_kwh=max(0.0, _mean_rate(resolved.accountant.intensity.actual, experiment.rounds)),
         pue=experiment.server.pue,
-        beta=experiment.server.beta,
+        beta=experiment.server.ratios.beta,
         neighbours=_neighbours(experiment),
         uploads=sum(map(pool.uploads_data_in, range(experiment.rounds))),
         collection_joules=joules(collector.collection_size(samples)) if collector else 0.0,

@@ -63,7 +63,7 @@ def load_coefficients(overrides: Overrides | None = None) -> Coefficients:
             raise Refused(
                 f"{name} takes a number, or [low, central, high]{'; an efficiency is 1 at most' * (most == 1)}."
             )
-        may_be_zero = not name.endswith(("_up", "_down", "_efficiency", "_years", "_factor"))
+        may_be_zero = not name.endswith(("_up", "_down", "_mbps", "_efficiency", "_years", "_factor"))
         require(values[0] > 0 or (may_be_zero and not any(values)), f"{name} must be above 0.")
         table = {**table, name: _overridden(table[name], values, most)}
     return table

@@ -21,6 +21,7 @@ TRANSFERS: tuple[Direction, ...] = get_args(Direction)
 COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
 CONNECTION = "connection"  # the detail of a `wake` row for connecting once
 ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose device's grid is not known
+ON_SHELF = "its work and traffic are in the total of a meter that another device reports"
 
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
 _LAST_INSTANT = 4e10  # in the year 3237

@@ -203,6 +203,8 @@ class CheckIn:
     details: Details | None = None
     hardware: Hardware | None = None  # with the estimates, from every device: its rest cannot be guessed without them
     wake_lock: bool = False
+    at_wall: bool = False  # whether its figures hold its supply's loss
+    on_shelf: bool = False  # see DevicePower
     ledger_id: int = 0  # entries are numbered from 0 under each id
     first_entry: int = 0
     entries: tuple[Entry, ...] = ()  # ledger rows that the coordinator has not confirmed

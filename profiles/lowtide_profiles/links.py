@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
-from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.link import Direction, Link
 from lowtide_core.errors import Refused, suggestion
 
 # Each with the coefficient of the network behind it.
@@ -42,6 +42,13 @@ def load_link(name: str, accounting: Accounting | None = None, table: Coefficien
 def preset_links(accounting: Accounting, table: Coefficients | None = None) -> dict[str, Link]:
     names = MEASURED_LINKS if accounting == "physical" else SAVAZZI_LINKS
     return {name: load_link(name, accounting, table) for name in names}
+
+
+def transfer_s(link: Link, direction: Direction, size_bytes: int, table: Coefficients) -> float:
+    """A peer's message goes up to the broker, and down again. A link that is given in kbit/J has no rate."""
+    legs = {"upload": ("up",), "download": ("down",), "peer": ("up", "down")}[direction]
+    rates = [table[name].central for leg in legs if (name := f"{link.name}_{leg}_mbps") in table]
+    return sum(8e-6 * size_bytes / mbps for mbps in rates)
 
 
 def _from_rates(name: str) -> Link:

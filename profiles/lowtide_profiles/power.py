@@ -13,6 +13,6 @@ def power_of(profile: Profile, table: Coefficients) -> DevicePower:
     power = DevicePower.typical(profile.hardware, table)
     if profile.scope not in WHOLE_DEVICE:
         return power
-    efficiency, rest = 1.0 if profile.scope == "wall" else power.efficiency, table[f"{profile.hardware}_rest_watts"]
-    rest_watts = rest.central * efficiency if rest.source == OVERRIDDEN else profile.idle_watts
-    return replace(power, rest_watts=rest_watts, efficiency=efficiency)
+    power = power.with_efficiency(1.0) if profile.scope == "wall" else power
+    is_set = table[f"{profile.hardware}_rest_watts"].source == OVERRIDDEN
+    return power if is_set else replace(power, rest_watts=profile.idle_watts)

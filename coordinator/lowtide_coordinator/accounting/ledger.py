@@ -1,17 +1,19 @@
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_coordinator.accounting.rest import RestCounter
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
+from lowtide_coordinator.modes.base import Transfer
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
 from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, ON_SERVER_GRID, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.protocol.messages import CheckIn
 from lowtide_core.runtime.port import TrafficKind
+from lowtide_profiles.links import transfer_s
 
 _PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
 _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
@@ -71,6 +73,14 @@ class ServerLedger:
         for link, size in by_link.items():
             self.unsaved.append(self._accountant.traffic(round, "download", "control", size, link, self.instant))
 
+    def note_transfers(self, transfers: Iterable[Transfer]) -> None:
+        """Of the open round. Devices transfer side by side, so the slowest decides how long it lasts."""
+        if self._rest is not None:
+            seconds = defaultdict[int, float](float)
+            for index, direction, size in transfers:
+                seconds[index] += transfer_s(self.link_of(index), direction, size, self._coefficients)
+            self._rest.transfers_s = max(seconds.values(), default=0.0)
+
     def round_s(self, working_s: float) -> float:
         return working_s if self._rest is None else self._rest.round_s(working_s)
 
@@ -85,7 +95,8 @@ class ServerLedger:
     def record_entries(self, device: DeviceRecord, check_in: CheckIn, last_round: int) -> None:
         """Records each of a device's rows once, however often it is sent."""
         cursor, fresh = device.ledger, []
-
+        if check_in.on_shelf:
+            self.note_power(device)
         if check_in.ledger_id != cursor.ledger_id:
             if check_in.round < device.selected_in:  # a delayed message, from before the device lost its state
                 return

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from lowtide_core.accounting.ledger import TRANSFERS, Boundary, Entry
+from lowtide_core.accounting.ledger import ON_SHELF, TRANSFERS, Boundary, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 
@@ -23,6 +23,10 @@ def overheads(rows: Iterable[Entry], device: str, link: Link, power: DevicePower
         elif row.activity in TRANSFERS and row.joules and (joules := link.network_joules(row.bytes)):
             sums = network[row.round]
             sums[0], sums[1] = sums[0] + joules, sums[1] + joules * row.grams / row.joules
+    if power.on_shelf:  # as a device that shares its details does for itself
+        for (round, _), (joules, grams) in list(supplied.items()):
+            yield Entry(round, "unattributed", device, joules=-joules, grams=-grams, note=ON_SHELF, boundary="wall")
+            supplied[round, "wall"] = [-joules, -grams]
     for round, (joules, grams) in network.items():
         yield Entry(round, "network", joules=joules, grams=grams, meter=link.name)
     if loss := 1 / power.efficiency - 1:

@@ -10,7 +10,7 @@ from lowtide_core.accounting.power import DevicePower
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Uncovered
 
-_TRANSFERS_S = 1.0  # assumed for a replayed round, whose transfers take no time
+_LEAST_TRANSFERS_S = 1.0  # assumed: to connect, and to be given a task
 
 
 class RestCounter:
@@ -25,6 +25,7 @@ class RestCounter:
         self._devices: dict[int, tuple[DevicePower, str | None]] = {}
         self._cohorts: Counter[tuple[DevicePower, str | None]] = Counter()
         self._latest_rates: dict[str, float] = {}
+        self.transfers_s = 0.0  # of the open round, since in a replay they take no time
 
     def note_device(self, device_index: int, power: DevicePower, grid: str | None) -> None:
         """It counts from now to the run's end. `grid` is its label, unless that is private."""
@@ -58,7 +59,11 @@ class RestCounter:
         resolved, clock = self._resolved, self._resolved.config.clock
         if resolved.policy.real_time:
             return clock.round_s if clock.wall else working_s
-        return working_s + _TRANSFERS_S if resolved.experiment.clock.back_to_back else clock.round_s
+        return (
+            working_s + max(_LEAST_TRANSFERS_S, self.transfers_s)
+            if resolved.experiment.clock.back_to_back
+            else clock.round_s
+        )
 
     def _row(self, round: int, activity: Activity, watts: float, seconds: float, grid: str | None) -> Entry:
         row = Entry(round, activity, joules=watts * seconds, seconds=seconds, boundary="wall")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from datetime import date, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lowtide_coordinator.config.selection import Selection
 from lowtide_core.accounting.coefficients import Accounting, load_coefficients
@@ -50,18 +50,31 @@ class Fleet:
             time_zone(self.timezone)
 
 
+class ServerRatios(NamedTuple):
+    """The server's energy as Savazzi et al. give it."""
+
+    phi: float = 0.22
+    beta: float = 0.05
+
+
 @dataclass(frozen=True)
 class Server:
     """The experiment's `[server]` table."""
 
     grid: GridOrName | float | None = None  # default: the fleet's first
     pue: float = 1.5
-    phi: float = 0.22  # a device's energy for a round of training, over the server's
-    beta: float = 0.05  # the energy of averaging, over the server's for a round of training
+    phi: float | None = None  # a device's energy for a round of training, over the server's
+    beta: float | None = None  # the energy of averaging, over the server's for a round of training
 
     def __post_init__(self) -> None:
         require(self.pue >= 1, "pue is at least 1.")
-        require(self.phi > 0 and self.beta >= 0, "phi must be above 0, and beta not below it.")
+        require(min(self.ratios) >= 0 and self.phi != 0, "phi must be above 0, and beta not below it.")
+
+    @property
+    def ratios(self) -> ServerRatios:
+        """As set, or else the paper's."""
+        paper = ServerRatios()
+        return ServerRatios(paper.phi if self.phi is None else self.phi, paper.beta if self.beta is None else self.beta)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from datetime import datetime, time as time_of_day
 from statistics import fmean
 from typing import Self
 
-from lowtide_coordinator.config.experiment import Experiment, Server
+from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
 from lowtide_core.accounting.accountant import CarbonAccountant
@@ -90,17 +90,17 @@ class ResolvedExperiment:
     def server_training(self, samples: int) -> Cost:
         """A round of training on the server: by its operations, or a device's energy over phi (Savazzi et al.)."""
         size, server = self.workload.work_size(samples), self.experiment.server
-        if self.config.accounting == "physical" and server.phi == Server.phi:
+        if self.config.accounting == "physical" and server.phi is None:
             return self._on_server("server_gmac", size.operations / 1e9)
-        joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.phi
+        joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.ratios.phi
         return Cost(joules, 0.0, "modelled", "a device's energy over phi", _SERVER)
 
     def server_round(self, samples: int, *, averages: bool = True) -> Cost:
         """A round's work on the server besides training: a fixed cost, or beta of a training (Savazzi et al.)."""
-        if self.config.accounting == "physical" and self.experiment.server.beta == Server.beta:
+        if self.config.accounting == "physical" and self.experiment.server.beta is None:
             return self._on_server("server_round", 1)
         training = self.server_training(samples)
-        return replace(training, joules=averages * self.experiment.server.beta * (training.joules or 0.0))
+        return replace(training, joules=averages * self.experiment.server.ratios.beta * (training.joules or 0.0))
 
     def _on_server(self, coefficient: str, amount: float) -> Cost:
         return Cost(

@@ -43,6 +43,8 @@ class DeviceRecord:
     details: Details | None = None
     hardware: Hardware | None = None
     wake_lock: bool = False
+    at_wall: bool = False
+    on_shelf: bool = False
     estimates: Estimates | None = None
     until: int = 0  # its lease: it is not needed before this round
     lease_s: float = 0.0
@@ -62,6 +64,7 @@ class DeviceRecord:
     sequence: int = field(init=False, default=0)
     has_config: bool = field(init=False, default=True)
     valid_until: int = field(init=False, default=0)  # of its estimates
+    _typical_power: DevicePower | None = field(init=False, default=None)
     _first: int = field(init=False, default=0)
     _grams: Sequence[float] = field(init=False, default=())
 
@@ -128,13 +131,18 @@ class DeviceRecord:
             return self.details.power
         if self.hardware is None:
             return assumed()
-        return DevicePower.typical(self.hardware, table).under_wake_lock(self.wake_lock)
+        if self._typical_power is None:
+            power = DevicePower.typical(self.hardware, table).under_wake_lock(self.wake_lock)
+            power = power.with_efficiency(1.0) if self.at_wall else power
+            self._typical_power = replace(power, metered=self.on_shelf, on_shelf=self.on_shelf)
+        return self._typical_power
 
     def on_progress(self, message: CheckIn) -> None:
         """Takes in what a check-in says of this run."""
         self.samples, self.details = message.samples or self.samples, message.details or self.details
-        if message.hardware is not None:
-            self.hardware, self.wake_lock = message.hardware, message.wake_lock
+        told = message.hardware, message.wake_lock, message.at_wall, message.on_shelf or self.on_shelf
+        if message.hardware is not None and told != (self.hardware, self.wake_lock, self.at_wall, self.on_shelf):
+            (self.hardware, self.wake_lock, self.at_wall, self.on_shelf), self._typical_power = told, None
         if message.began_in == self.selected_in:
             self._count_training()
         if message.round > self.selected_in:

@@ -53,6 +53,8 @@ class SynchronousMode(Mode):
         if round is None:
             return None
         grams_estimated, grams_random = self._estimates(round)
+        if experiment.clock.back_to_back:
+            context.ledger.note_transfers(self.transfers(round))
         specs = yield from self.tasks(round)
         awake_by = yield from context.dispatcher.assign(specs)
         context.selector.release_others()

@@ -39,6 +39,7 @@ def worst_case_grams(mode: Mode, round: Round) -> float:
     waiting_s = clock.round_s if clock.wall and not mode.sleeps else 2 * longest_s
     watts = max([power.awake_watts for power in powers] or [profile.idle_watts for profile in resolved.profiles])
     waking = len(mode.trainers(round)) * waiting_s * watts
+    ledger.note_transfers(transfers)
     waking += ledger.round_s(longest_s) * sum(power.awake_watts for power in powers if power.wake_lock)
     connecting = (*round.active, *mode.trainers(round))  # each once more, at the latest to report its last rows
     waking += sum(ledger.link_of(index).connection_joules for index in connecting)

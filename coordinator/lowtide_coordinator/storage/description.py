@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import platform
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lowtide_coordinator.config.experiment import ServerRatios
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.storage.record import FORMAT, Description
 from lowtide_core import __version__
@@ -62,6 +64,9 @@ def differences(stored: Description, wanted: Description) -> list[str]:
 def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunKind) -> list[str]:
     """A key that only the newer experiment has came with an upgrade, and is no difference."""
     before, after = dict(_flatten(stored.experiment)), dict(_flatten(experiment))
+    if stored.accounting == "savazzi":  # there, to set a ratio to its default changes nothing
+        for settings, (key, default) in itertools.product((before, after), ServerRatios()._asdict().items()):
+            settings[f"server.{key}"] = default if (value := settings.get(f"server.{key}")) is None else value
     return [f"it was made by `lowtide {POLICIES[stored.kind].command}`"] * (stored.kind != kind) + [
         f"{key} was {json.dumps(value)} and is now {json.dumps(after.get(key))}"
         for key, value in before.items()

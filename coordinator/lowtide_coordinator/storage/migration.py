@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import safetensors.numpy
 
 from lowtide_coordinator.aggregation.global_model import checkpoint_key, pack_checkpoint
+from lowtide_coordinator.config.experiment import ServerRatios
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import LedgerCursor
 from lowtide_core import format_1
@@ -76,6 +77,8 @@ def _upgrade_description(old: dict[str, Any]) -> dict[str, Any]:
     """It keeps its `format`, which says what release began the run."""
     kind, mode_info = old.pop("venue").replace("rehearsal", "dry-run"), old.pop("facts", {})
     hashes = {_HASHED_FILES.get(name, name): digest for name, digest in old["hashes"].items()}
+    server = old["experiment"]["server"]  # it stored the defaults as if they had been set
+    server |= {key: None for key, default in ServerRatios()._asdict().items() if server[key] == default}
     return old | {"kind": kind, "mode_info": mode_info, "hashes": hashes}
 
 

@@ -1,15 +1,18 @@
 """One meter cannot tell two trainings apart, so those who share it take turns."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 RETRY_S = 0.05
+_GUARD_S = 1.0
 
 
 class MeterLock:
@@ -22,19 +25,40 @@ class MeterLock:
         self._lock = _process_lock(os.getpid()) if shared_as is None else _file_lock(shared_as)
 
     def take(self) -> bool:
-        """Does not wait."""
+        """Does not wait for the holder."""
+        with self._guard():
+            return self._take()
+
+    def release(self) -> None:
+        with self._guard():
+            self._release()
+
+    def is_free(self) -> bool:
+        with self._guard():
+            if free := self._take():
+                self._release()
+        return free
+
+    def _take(self) -> bool:
         try:
             return bool(self._lock.acquire(blocking=False))
         except filelock.Timeout:
             return False
 
-    def release(self) -> None:
+    def _release(self) -> None:
         self._lock.release()
+        if isinstance(self._lock, filelock.BaseFileLock) and not self._lock.is_locked:
+            with contextlib.suppress(OSError):
+                Path(self._lock.lock_file).unlink()
 
-    def is_free(self) -> bool:
-        if free := self.take():
-            self.release()
-        return free
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Without it, two could hold a lock whose file had been deleted, and a mere look could pass for a holder."""
+        with contextlib.ExitStack() as held:
+            if isinstance(self._lock, filelock.BaseFileLock):
+                with contextlib.suppress(filelock.Timeout):  # a process was stopped at this very point
+                    held.enter_context(_file_lock("guard").acquire(_GUARD_S, poll_interval=0.001))
+            yield
 
 
 @functools.cache

@@ -9,12 +9,16 @@ from dataclasses import replace
 import pytest
 
 import lowtide
+from device_agent.energy.tally import Mark, Stretch, shares_of
+from device_agent.meters.support.counter import Count
 from lowtide_coordinator.accounting.overheads import overheads
+from lowtide_coordinator.config.resolved import prepare
 from lowtide_core.accounting import units
 from lowtide_core.accounting.coefficients import load_coefficients
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import Refused
+from lowtide_core.runtime.policy import DRY_RUN
 from lowtide_profiles.links import load_link
 from tests.support import ROOT, run_tiny, tiny
 from tests.support.simulation import DEVICES, ROUNDS, SCENARIOS, Faults, World
@@ -65,6 +69,29 @@ def test_back_to_back_the_hardware_is_on_only_while_rounds_work(tmp_path):
     trainings = [entry for entry in lowtide.read(tmp_path).ledger() if entry.activity == "training"]
     slowest = sum(max(entry.seconds for entry in trainings if entry.round == number) for number in range(4))
     assert summary.wall.seconds == pytest.approx(slowest + 4, rel=0.02)
+
+
+@pytest.mark.parametrize(("given", "up_kbps"), [({}, 28), ({"coefficients.nb-iot_up_mbps": 0.02}, 20)])
+def test_back_to_back_a_round_lasts_as_long_as_its_link_needs(tmp_path, given, up_kbps):
+    summary = run_tiny(tmp_path, {"clock.back_to_back": True, "fleet.link": "nb-iot"} | given, "dry-run")
+    model_kbit = 199_210 * 32 / 1000
+    assert summary.wall.seconds == pytest.approx(4 * (model_kbit / up_kbps + model_kbit / 60), rel=0.01)
+
+
+def test_phi_and_beta_count_as_set_also_at_the_papers_values():
+    def costs(settings):
+        resolved = prepare(tiny({"fleet.profiles": "pixel-5", "server.pue": 1} | settings), DRY_RUN)
+        device_joules = resolved.profiles[0].cost(resolved.workload.work_size(40)).joules
+        return resolved.server_training(40).joules / device_joules, resolved.server_round(40).joules / device_joules
+
+    assert costs({"server.phi": 0.22, "server.beta": 0.05}) == pytest.approx((1 / 0.22, 0.05 / 0.22))
+    assert costs({})[0] < 0.5 / 0.22
+
+
+def test_an_hour_of_meter_readings_leaves_its_remainder_unattributed():
+    hour = Stretch(Mark(Count(0), 0, 0), Mark(Count(3600, 12_000, 12_000), traffic_joules=50, work_joules=1000))
+    shares = {share.activity: share.joules for share in shares_of(hour, 3.0, PHONE) if share.joules}
+    assert shares == {"idle": 10_800, "unattributed": 150}
 
 
 def test_a_private_device_is_counted_as_the_hardware_that_it_is(tmp_path):

@@ -112,6 +112,7 @@ def test_a_private_device_keeps_its_rest_in_its_own_ledger_and_the_coordinator_m
     sent = [entry for _, message in world.published for entry in getattr(message, "entries", ())]
     assert sent and not [entry for entry in sent if entry.joules or entry.seconds or entry.boundary == "wall"]
     assert any(row.activity in ("idle", "sleep") and not row.device for row in world.store.ledger())
+    assert "supply" not in {row.activity for row in world.store.ledger()}  # a meter at the wall has seen that loss
     own = world.disks["device-0"].ledger
     assert sum(entry.joules for entry in own) == pytest.approx(world.counted("device-0")[1], rel=1e-6)
 
@@ -133,13 +134,24 @@ def test_devices_behind_one_meter_add_up_to_it_once(tmp_path, shelf):
     assert {row.device for row in world.rows() if row.activity == "training"} == set(world.devices)
 
 
+@pytest.mark.parametrize("shelf", ["agents", "machines"])
+def test_a_private_device_behind_a_shared_meter_is_in_the_wall_total_once(tmp_path, shelf):
+    shared = {"shared_as": str(tmp_path)} if shelf == "agents" else {}
+    world = MeteredWorld(tmp_path, FA_D | {"fleet.grids": [360]}, shelf=shelf, **shared)
+    world.devices["device-1"] = replace(world.devices["device-1"], allows=frozenset())
+    world.start("coordinator", "device-1", "device-0", "device-2").run()  # it joins before there is a lead
+    rows = [row for row in world.store.ledger() if row.activity not in ("network", "server", "infrastructure")]
+    counted = world.counted("device-0")[1]
+    assert sum(row.grams for row in rows) == pytest.approx(counted / 3.6e6 * 360, rel=1e-3)
+
+
 def test_a_wake_lock_is_the_extra_part_of_the_idle_power(tmp_path):
     world = MeteredWorld(tmp_path, FA_D)
     world.devices["device-0"] = replace(world.devices["device-0"], wake_lock=True)
     rows, (seconds, counted) = world.start().run().rows("device-0"), world.counted("device-0")
     locked = [row for row in rows if "wake lock" in row.note]
     assert {row.boundary for row in locked} == {"extra"}
-    assert sum(row.joules for row in locked) == pytest.approx(0.09 * seconds, rel=1e-3)
+    assert sum(row.joules for row in locked) == pytest.approx(0.09 / 0.75 * seconds, rel=1e-3)
     assert sum(row.joules for row in rows) == pytest.approx(counted, rel=1e-6)
 
 

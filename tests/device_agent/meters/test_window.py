@@ -81,3 +81,13 @@ def test_samples_outside_the_window_are_left_out_and_the_edges_held():
 def test_a_meter_that_fell_silent_gives_no_figure(samples, reason):
     with pytest.raises(Unreadable, match=reason):
         integrate(samples, 0, 10)
+
+
+def test_locks_leave_one_file_however_many_there_were(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for run in range(20):
+        holder, other = MeterLock(f"run {run}"), MeterLock(f"run {run}")
+        assert holder.take() and not other.is_free() and not other.take()
+        holder.release()
+        assert other.is_free()
+    assert len(list(tmp_path.iterdir())) <= 1
