@@ -1,12 +1,14 @@
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from lowtide_coordinator.accounting.ledger import ServerLedger
 from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.leases import LeasePolicy
 from lowtide_coordinator.devices.manager import DeviceManager
-from lowtide_coordinator.devices.planner import Planner
+from lowtide_coordinator.devices.planner import Plan, Planner
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
+from lowtide_coordinator.devices.watchdog import watch
 from lowtide_coordinator.modes.base import Mode, ServerContext
 from lowtide_coordinator.rounds.dispatcher import DeviceDispatcher
 from lowtide_coordinator.rounds.loop import RoundLoop
@@ -26,6 +28,15 @@ from lowtide_core.runtime.coroutines import Coroutine, compute
 from lowtide_core.runtime.machine import Machine
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """What the coordinator holds in memory alone. Only a replay stores it, so that resuming is not a crash."""
+
+    plan: Plan
+    sequence: int  # of the latest instructions
+    counters: tuple[int, int]  # see Machine.counters
+
+
 class Coordinator(Machine):
     """The coordinator's state machine. `progress` and `stored` come from the store; `expected` names the devices."""
 
@@ -37,11 +48,12 @@ class Coordinator(Machine):
         expected: Sequence[str],
         blobs: BlobStore,
         pace: Pace,
+        snapshot: Snapshot | None = None,
     ) -> None:
-        progress.incarnation += 1
+        progress.incarnation += snapshot is None
         self.progress, self._resolved, self._pace = progress, resolved, pace
         self.registry = registry = DeviceRegistry(resolved.experiment.fleet.devices, stored, expected)
-        self._ledger = ledger = ServerLedger(registry, resolved)
+        self._ledger = ledger = ServerLedger(registry, resolved, progress, self.notify)
         super().__init__(topics.COORDINATOR, progress.incarnation, ledger.count_bytes)
 
         def needed_in(device: DeviceRecord, first: int) -> int:
@@ -49,7 +61,7 @@ class Coordinator(Machine):
 
         algorithm, screens = FedAvg(resolved.experiment.aggregation), not resolved.experiment.aggregation.keep_outliers
         self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round, screens=screens)
-        planner = Planner(resolved, registry.devices, progress)
+        self._planner = planner = Planner(resolved, registry.devices, progress, snapshot.plan if snapshot else Plan())
         leases = LeasePolicy(resolved.config, progress, pace, needed_in)
         self._manager = DeviceManager(self, resolved, ledger, leases)
         dispatcher = DeviceDispatcher(self, self._manager, registry, blobs)
@@ -62,7 +74,21 @@ class Coordinator(Machine):
         self._discover = events.Publish(topics.DISCOVER, wire.encode(Discover(progress.run)))
         # As a will, a Discover that nobody answers tells the devices at once that the coordinator is down.
         self.port.emit(events.Connect((topics.up("+"),), self._discover if self.mode.runs_offline else None))
-        self.scheduler.start(self._loop.run())
+        self._restored = snapshot is not None
+        if snapshot is not None:
+            self._manager.sequence, self.counters = snapshot.sequence, snapshot.counters
+            progress.assigned_round, self.port.online = progress.round - 1, True
+        self.scheduler.start(self._run())
+        if resolved.policy.real_time:
+            self.scheduler.start(watch(context, self._manager, resolved.config.clock.waking_s))
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._planner.plan, self._manager.sequence, self.counters)
+
+    def _run(self) -> Coroutine[None]:
+        for device in () if self._restored else self.registry.devices:
+            device.on_restart(self.port.now)
+        yield from self._loop.run()
 
     def handle(self, event: events.Event, now: float) -> list[events.Action]:
         if self._resolved.config.clock.wall:
@@ -70,7 +96,8 @@ class Coordinator(Machine):
         return super().handle(event, now)
 
     def on_connected(self) -> None:
-        self.port.emit(self._discover)
+        if not self._restored:
+            self.port.emit(self._discover)
         self._selector.publish(with_table=True)
 
     def on_message(self, sender: str, message: Message) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.ledger import DeviceLedger
-from device_agent.runtime.state import AgentState, RunState
+from device_agent.runtime.state import AgentState, RunState, SentEstimates
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.protocol.messages import Details, Estimates, Instructions
@@ -14,59 +14,61 @@ class EstimateSender:
     """Holds the estimates and details that the next check-in carries, until the coordinator confirms them."""
 
     def __init__(
-        self, device: DeviceConfig, state: AgentState, run: RunState, ledger: DeviceLedger, size: WorkSize
+        self,
+        device: DeviceConfig,
+        state: AgentState,
+        run: RunState,
+        ledger: DeviceLedger,
+        size: WorkSize,
+        sent: SentEstimates | None,
     ) -> None:
         self._device, self._state, self._run, self._ledger, self.work_size = device, state, run, ledger, size
-        self.estimates: Estimates | None = None
-        self.details: Details | None = None
-        self._valid_until = 0
-        self._confirmed_until = 0  # the coordinator holds estimates up to here that still stand
-        self._renewed_for = -1
-        self._forecast = range(0)  # the rounds for which the grid's present forecast stands
-        self.reset()
+        self.sent = sent or SentEstimates()
+        if sent is None:
+            self.reset()
 
     def reset(self) -> None:
         """Sends everything again: the device's cost has changed, or the coordinator has lost track."""
-        self._confirmed_until, self.details = 0, self._details()
+        self.sent.confirmed_until, self.sent.details = 0, self._details()
         self.renew()
 
     def renew(self) -> None:
-        run, ledger = self._run, self._ledger
-        self._renewed_for = min(max(run.round, run.until), run.config.rounds - 1)  # the run has probably come this far
+        run, ledger, sent = self._run, self._ledger, self.sent
+        sent.renewed_for = min(max(run.round, run.until), run.config.rounds - 1)  # the run has probably come this far
         if (intensity := self._device.intensity(run.config)) is not ledger.accountant.intensity:  # its hours changed
             ledger.accountant = replace(ledger.accountant, intensity=intensity)
-            self._confirmed_until, self.details = 0, self._details()
+            sent.confirmed_until, sent.details = 0, self._details()
         # Only a round that it has heard of counts: as it wakes, the coordinator may still be in an earlier one.
         forecast = intensity.forecast_rounds(min(run.round, run.config.rounds - 1))
-        if (forecast := range(forecast.start, min(forecast.stop, run.config.rounds))) != self._forecast:
-            self._confirmed_until, self._forecast = 0, forecast
-        estimates = self._estimate(max(run.round, self._confirmed_until), self._renewed_for)
-        if estimates.grams or estimates.valid_until != self._valid_until:
-            self.estimates, self._valid_until = estimates, estimates.valid_until
+        if (span := (forecast.start, min(forecast.stop, run.config.rounds))) != (sent.made_in, sent.forecast_until):
+            sent.confirmed_until, (sent.made_in, sent.forecast_until) = 0, span
+        estimates = self._estimate(max(run.round, sent.confirmed_until), sent.renewed_for)
+        if estimates.grams or estimates.valid_until != sent.valid_until:
+            sent.estimates, sent.valid_until = estimates, estimates.valid_until
 
     def on_instructions(self, instructions: Instructions, *, answered: bool) -> bool:
         """Whether there is now something new to send."""
-        device, config = self._device, self._run.config
-        if answered and instructions.valid_until != self._valid_until:
+        device, config, sent = self._device, self._run.config, self.sent
+        if answered and instructions.valid_until != sent.valid_until:
             self.reset()
             return True
-        if answered and self.estimates is not None:
-            end = self.estimates.first + len(self.estimates.grams) // 8
-            complete = self._valid_until >= min(end, config.rounds) - config.lookahead
+        if answered and sent.estimates is not None:
+            end = sent.estimates.first + len(sent.estimates.grams) // 8
+            complete = sent.valid_until >= min(end, config.rounds) - config.lookahead
             steady = device.signal.info.origin != "service" and not device.unavailable_reason()
-            self._confirmed_until = end if complete and steady else 0
-            self.estimates = self.details = None
-        running_out = self._valid_until < min(instructions.round + config.horizon + 1, self._forecast.stop)
-        superseded = self._forecast.stop <= instructions.round < config.rounds
-        if renewing := superseded or (running_out and self._renewed_for < instructions.round):
+            sent.confirmed_until = end if complete and steady else 0
+            sent.estimates = sent.details = None
+        running_out = sent.valid_until < min(instructions.round + config.horizon + 1, sent.forecast_until)
+        superseded = sent.forecast_until <= instructions.round < config.rounds
+        if renewing := superseded or (running_out and sent.renewed_for < instructions.round):
             self.renew()
         return renewing
 
     def _estimate(self, first: int, reached: int) -> Estimates:
         """A training's energy times the mean forecast over the device's hours (Gao et al.), for each round."""
-        device, config, measured = self._device, self._run.config, self._state.measured
+        device, config, measured, sent = self._device, self._run.config, self._state.measured, self.sent
         joules = self._ledger.as_recorded(device.estimator.expected(self.work_size, measured)).joules or 0.0
-        end = min(config.rounds, min(reached + 2 * config.horizon, self._forecast.stop) + config.lookahead)
+        end = min(config.rounds, min(reached + 2 * config.horizon, sent.forecast_until) + config.lookahead)
         rates = [self._ledger.accountant.intensity.forecast(round, self._run.round) for round in range(first, end)]
         grams = [units.grams(joules, rate) if rate < math.inf else rate for rate in rates]
         valid_until = end if end == config.rounds else end - config.lookahead
@@ -75,11 +77,9 @@ class EstimateSender:
             grams, valid_until = [math.inf] * len(grams), 0
         elif device.estimator.is_provisional(self.work_size, measured):
             valid_until = 0
-        valid_until = min(max(valid_until, reached + 1), self._forecast.stop)
-        awaits_forecast = valid_until == self._forecast.stop < config.rounds
-        return Estimates(
-            first, valid_until, struct.pack(f"<{len(grams)}d", *grams), awaits_forecast, self._forecast.start
-        )
+        valid_until = min(max(valid_until, reached + 1), sent.forecast_until)
+        awaits_forecast = valid_until == sent.forecast_until < config.rounds
+        return Estimates(first, valid_until, struct.pack(f"<{len(grams)}d", *grams), awaits_forecast, sent.made_in)
 
     def _details(self) -> Details | None:
         device, estimator = self._device, self._device.estimator

@@ -3,7 +3,7 @@ from dataclasses import replace
 from typing import cast
 
 from device_agent.config.device_config import DeviceConfig
-from device_agent.runtime.state import RunState
+from device_agent.runtime.state import Batch, RunState
 from lowtide_core.accounting import units
 from lowtide_core.accounting.accountant import CarbonAccountant
 from lowtide_core.accounting.coefficients import load_coefficients
@@ -11,6 +11,7 @@ from lowtide_core.accounting.cost import Cost
 from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Activity, Entry
 from lowtide_core.accounting.link import Direction
 from lowtide_core.grid.signal import Uncovered
+from lowtide_core.limits import MAX_ENTRIES
 from lowtide_core.protocol import topics
 from lowtide_core.runtime.port import TrafficKind
 from lowtide_profiles.links import load_link
@@ -116,9 +117,27 @@ class DeviceLedger:
         ):
             self._run.entries.append(entry.public())
 
-    def confirm(self, recorded: int) -> None:
-        """Forgets the rows that the coordinator has stored."""
+    def seal(self, next_id: int) -> None:
+        """Later rows get a new id. So a state that is restored from a backup cannot give them numbers already used."""
         run = self._run
-        if 0 < (count := recorded - run.first_entry) <= len(run.entries):
-            del run.entries[:count]
-            run.first_entry = recorded
+        if run.entries:
+            run.sealed.append(Batch(run.ledger_id, run.first_entry, run.entries))
+        run.ledger_id, run.first_entry, run.entries, self.changed = next_id, 0, [], True
+
+    @property
+    def next_batch(self) -> Batch | RunState:
+        return self._run.sealed[0] if self._run.sealed else self._run
+
+    @property
+    def backlog(self) -> bool:
+        """Whether one check-in cannot carry all that is unconfirmed."""
+        return bool(self._run.sealed) or len(self._run.entries) > MAX_ENTRIES
+
+    def confirm(self, ledger_id: int, recorded: int) -> None:
+        """Forgets the rows that the coordinator has stored."""
+        batch = self.next_batch
+        if ledger_id == batch.ledger_id and (count := min(recorded - batch.first_entry, len(batch.entries))) > 0:
+            del batch.entries[:count]
+            batch.first_entry += count
+            if self._run.sealed and not batch.entries:
+                del self._run.sealed[0]

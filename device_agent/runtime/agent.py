@@ -1,10 +1,12 @@
 """The agent's state machine: it wakes, checks in, does what is asked, and sleeps. It outlives a run."""
 
+import itertools
 import math
+from dataclasses import replace
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.runtime.client import RunClient
-from device_agent.runtime.state import AgentState, Changes, RunState
+from device_agent.runtime.state import AgentState, Changes, RunState, SentEstimates, Session
 from lowtide_core import PROTOCOL_VERSION
 from lowtide_core.protocol import topics, wire
 from lowtide_core.protocol.messages import (
@@ -30,6 +32,8 @@ from lowtide_core.runtime.port import TrafficKind
 
 _CHECK_IN_RETRY = Backoff(RETRY.first_s, 120.0)
 _SILENCES = 2  # unanswered check-ins after which the coordinator counts as down
+_MOST_PAUSED = 3  # unfinished runs whose state a device keeps while it is in another
+_LONG_LEASE_S = 60.0
 _LOGIN_BYTES = 200  # CONNECT with its token and will, SUBSCRIBE, their answers, and DISCONNECT
 
 
@@ -42,50 +46,89 @@ class Agent(Machine):
         super().__init__(device.name, incarnation, self._count_bytes)
         self._device, self._state, self._blobs = device, state, blobs
         self._incarnation, self._one_run = incarnation, one_run
+        self._ledger_ids = itertools.count(incarnation, 1 << 31)
+        restored, state.session = state.session, None
+        self._session = restored or Session()
         self._wake = Condition()
-        self._sequence = self._awaited = 0  # of its latest check-in, and of the latest that needs an answer
-        self._retries = self._unanswered = 0
-        self._heard_at, self._poll_at = -math.inf, math.inf
         self._lease: Lease | None = None
-        self._awake_since: float | None = None
-        self._changed = self._has_worked = False
+        self._changed = self._has_worked = self._abandoned = False
+        self._connects_silently = restored is not None and restored.wakes_at is None
         self._outdated = ""  # why this release cannot read the coordinator's messages
-        self._client = self._start_client() if state.run and not state.run.upgrading else None
+        self._client: RunClient | None = None
+        if restored is not None:
+            self.counters = restored.counters
+        if state.run and not state.run.upgrading:
+            self._start_client(self._session.sent)
         self.scheduler.start(self._wake_and_sleep())
 
+    @property
+    def busy(self) -> bool:
+        return self._client is not None and self._client.busy
+
+    def snapshot(self) -> AgentState:
+        """All that it is between two rounds of a replay. An agent started from this carries on as if never stopped."""
+        sent = self._client.estimates.sent if self._client and self._client.estimates else None
+        return replace(self._packed_state(), session=replace(self._session, counters=self.counters, sent=sent))
+
     def _wake_and_sleep(self) -> Coroutine[None]:
-        name, port = self._device.name, self.port
+        name, port, session = self._device.name, self.port, self._session
         will = events.Publish(topics.up(name), wire.encode(LastWill(self._incarnation)))
         connect = events.Connect((topics.down(name), topics.DISCOVER, topics.peer("+", name)), will)
         while True:
+            if session.wakes_at is not None:
+                yield from self._sleep(session.wakes_at, replace(connect, keepalive=False))
             port.emit(connect)
-            self._awake_since, self._poll_at = port.now, math.inf
+            if not self._connects_silently:
+                session.awake_since, session.poll_at = port.now, None
             while self._lease is None:
-                if not (yield from wait(self._wake, self._poll_at)):
+                if not (yield from wait(self._wake, math.inf if session.poll_at is None else session.poll_at)):
                     self._poll()
             lease, self._lease = self._lease, None
             self._count_awake_time()
-            port.online, self._awake_since, self._changed = False, None, True  # it may wake by a cold boot
+            session.awake_since, session.wakes_at = None, port.now + lease.seconds
+            port.online, self._changed = False, True  # it may wake by a cold boot
             port.emit(events.Disconnect(lease.seconds))
-            yield from wait(None, port.now + lease.seconds)
-            if self._client is not None:
-                self._client.on_waking()
+
+    def _sleep(self, until: float, listen: events.Connect) -> Coroutine[None]:
+        """Through a long lease, a real device that does not suspend listens for a Discover, and sends nothing."""
+        device, port, client = self._device, self.port, self._client
+        assert client is not None
+        long = client.run.config.clock.wall or until - port.now > _LONG_LEASE_S
+        if listens := long and device.policy.real_devices and not (device.suspends and client.run.config.clock.wall):
+            self._connects_silently = True
+            self._count_connection()
+            port.emit(listen)
+        yield from wait(self._wake if listens else None, until)
+        if listens:
+            port.online = self._connects_silently = False
+            port.emit(events.Disconnect())
+        self._session.wakes_at = None
+        client.on_waking()
 
     def _poll(self) -> None:
         """The broker retains both of these topics, so what it holds comes at once."""
-        self._unanswered += self.port.online and self._retries > 0
-        if self._unanswered == _SILENCES and self._client is not None and self._client.can_run_offline:
+        session = self._session
+        session.unanswered += self.port.online and session.retries > 0
+        if session.unanswered == _SILENCES and self._client is not None and self._client.can_run_offline:
             self.port.emit(events.Subscribe(topics.TABLE))
-        elif self._unanswered == _SILENCES and self._heard_at == -math.inf:
-            self.port.emit(events.Subscribe(topics.SCHEDULE))  # an older coordinator does not answer, but shows there
+        if session.unanswered >= _SILENCES:  # it shows a run that has finished, and a coordinator too old to answer
+            self.port.emit(events.Subscribe(topics.SCHEDULE))
         self._check_in()
 
     def on_connected(self) -> None:
+        if self._connects_silently:
+            self._connects_silently = False
+        elif self._session.wakes_at is not None:  # it may have missed a Discover
+            self._wake.notify_all()
+        else:
+            self._count_connection()
+            self._session.retries = self._session.unanswered = 0
+            self._check_in()
+
+    def _count_connection(self) -> None:
         self._count_bytes(topics.COORDINATOR, "control", _LOGIN_BYTES)
         if self._client is not None and not self._client.run.finished:
             self._client.ledger.record_connection()
-        self._retries = self._unanswered = 0
-        self._check_in()
 
     def count_received(self, sender: str, event: events.Received) -> None:
         if self._client is not None and not self._client.run.finished:
@@ -93,19 +136,27 @@ class Agent(Machine):
 
     def on_message(self, sender: str, message: Message) -> None:
         match message if sender == topics.COORDINATOR else None:
+            case Discover() if self._session.wakes_at is not None:
+                self._wake.notify_all()
+            case Instructions() | Schedule() | ScheduleTable() if self._session.wakes_at is not None:
+                pass  # it was sent before the lease began
             case Instructions() as instructions:
                 self._outdated = ""
                 self._on_instructions(instructions)
             case Discover():
-                self._outdated, self._retries = "", 0
+                self._outdated, self._session.retries = "", 0
                 self._check_in()
-            case Schedule():
+            case Schedule() as schedule:
                 self.port.emit(events.Unsubscribe(topics.SCHEDULE))
+                if schedule.finished and self._client is not None and schedule.run == self._client.run.run:
+                    self._abandoned = True
+                    self._client.finish()
+                    self._stop_if_done()
             case ScheduleTable() as table:
                 self.port.emit(events.Unsubscribe(topics.TABLE))
-                since = self.port.now
-                if self._client is not None and self._unanswered >= _SILENCES:
-                    self._client.run_offline(table, lambda: self._heard_at < since)
+                session, heard_at = self._session, self._session.heard_at
+                if self._client is not None and session.unanswered >= _SILENCES:
+                    self._client.run_offline(table, lambda: session.heard_at == heard_at)
             case _:
                 super().on_message(sender, message)
 
@@ -122,77 +173,107 @@ class Agent(Machine):
     def unsaved(self) -> Changes | None:
         if self._client is None or not (self._changed or self._client.ledger.unsaved or self._client.ledger.changed):
             return None
-        if self._client.runner is not None:
-            self._client.run.mode_state = self._client.runner.mode.pack_state()
         entries, self._client.ledger.unsaved, self._changed = self._client.ledger.unsaved, [], False
         self._client.ledger.changed = False
-        return Changes(self._state, entries)
+        return Changes(self._packed_state(), entries)
+
+    def _packed_state(self) -> AgentState:
+        if self._client is not None and self._client.runner is not None:
+            self._client.run.mode_state = self._client.runner.mode.pack_state()
+        return self._state
 
     def _on_instructions(self, instructions: Instructions) -> None:
-        client = self._client
+        client, session = self._client, self._session
         if client is None or client.run.run != instructions.run:
             self._join(instructions)
             return
         if (instructions.incarnation, instructions.sequence) <= client.run.last_instructions:
             return
+        config = client.run.config
+        if config.clock.wall and instructions.clock_start != config.clock.start and not client.busy:
+            client.leave()
+            client.run.config = replace(config, clock=replace(config.clock, start=instructions.clock_start))
+            client = self._start_client()
         client.run.last_instructions = instructions.incarnation, instructions.sequence
         self._count_awake_time()
-        self._heard_at, self._unanswered = self.port.now, 0
-        answered = self._awaited <= instructions.answers <= self._sequence and instructions.config is None
+        session.heard_at, session.unanswered = self.port.now, 0
+        answered = session.awaited <= instructions.answers <= session.sequence and instructions.config is None
         if answered:
-            self._retries, self._poll_at = 0, self.port.now + client.run.config.heartbeat_s
+            session.retries, session.poll_at = 0, self.port.now + config.heartbeat_s
         self._has_worked |= not instructions.finished
         self._lease = client.follow(instructions, answered=answered)
-        if client.done and self._awaited <= instructions.answers:
-            self._changed, self._poll_at = True, math.inf  # the next coordinator sends a Discover
-            if self._one_run and self._has_worked:
-                self.port.emit(events.Stop())
+        if session.awaited <= instructions.answers:
+            self._stop_if_done()
         self._wake.notify_all()
 
+    def _stop_if_done(self) -> None:
+        """Where the coordinator has finished without this device's last rows, they stay in its own ledger."""
+        if self._client is not None and (self._client.done or (self._abandoned and self._client.run.finished)):
+            self._changed, self._session.poll_at = True, None  # the next coordinator sends a Discover
+            self._wake.notify_all()
+            if self._one_run and self._has_worked:
+                self.port.emit(events.Stop())
+
     def _join(self, instructions: Instructions) -> None:
-        state, config, round = self._state, instructions.config, instructions.round
+        state, config, round, client = self._state, instructions.config, instructions.round, self._client
         if config is None:
             self._check_in()
             return
+        paused = next((run for run in state.paused if run.run == instructions.run), None)
         if state.run is not None and state.run.run == instructions.run:  # it is being upgraded
             state.run.config = config
-        elif instructions.finished:
+        elif instructions.finished and paused is None:
+            return
+        elif client is not None and client.runner is not None and client.busy:
+            client.runner.leave()  # it checks in once that work has ended and is recorded
             return
         else:
-            state.run = RunState(instructions.run, config, instructions.device_index, self._incarnation, round, round)
-        if self._client is not None:
-            self._client.leave()
-        self._changed, self._awake_since, self._client = True, self.port.now, self._start_client()
-        self._client.ledger.record_connection()
-        self.notify(f"Joining run {instructions.run}.")
+            if client is not None:
+                client.leave()
+            left = [state.run] if state.run and not (client and (client.done or self._abandoned)) else []
+            state.paused = [run for run in (*state.paused, *left) if run is not paused][-_MOST_PAUSED:]
+            namespace = min(set(range(_MOST_PAUSED + 1)) - {run.namespace for run in state.paused})
+            joined = instructions.run, config, instructions.device_index, 0, round, round
+            state.run = paused or RunState(*joined, namespace=namespace)
+        self._changed, self._abandoned, self._session.awake_since = True, False, self.port.now
+        client = self._start_client()
+        if state.run.finished:
+            self._check_in()
+        else:
+            client.ledger.record_connection()
+        self.notify(f"{'Returning to' if paused else 'Joining'} run {instructions.run}.")
 
-    def _start_client(self) -> RunClient:
+    def _start_client(self, sent: SentEstimates | None = None) -> RunClient:
         def save_and_check_in(quiet: bool) -> None:  # mere heartbeats are not saved: that would wear out an SD card
             self._changed = True
             self._check_in(quiet)
 
-        return RunClient(self, self._device, self._state, self._blobs, save_and_check_in)
+        parts = self._device, self._state, self._blobs
+        self._client = RunClient(self, *parts, save_and_check_in, next(self._ledger_ids), sent)
+        return self._client
 
     def _check_in(self, quiet: bool = False) -> None:
-        client = self._client
-        self._sequence, self._lease = self._sequence + 1, None
+        client, session = self._client, self._session
+        if session.wakes_at is not None:
+            return
+        session.sequence, self._lease = session.sequence + 1, None
         self._count_awake_time()
         if client is None or self._outdated:
-            message = CheckIn(incarnation=self._incarnation, sequence=self._sequence, problem=self._outdated)
+            message = CheckIn(incarnation=self._incarnation, sequence=session.sequence, problem=self._outdated)
         else:
-            message = client.check_in(self._incarnation, self._sequence, quiet=quiet)
+            message = client.check_in(self._incarnation, session.sequence, quiet=quiet)
         self.port.send(topics.COORDINATOR, message)
         if not quiet:
             heartbeat_s = client.run.config.heartbeat_s if client and not client.done else math.inf
-            self._poll_at = self.port.now + min(_CHECK_IN_RETRY.delay_s(self._retries), heartbeat_s)
-            self._awaited, self._retries = self._sequence, self._retries + 1
+            session.poll_at = self.port.now + min(_CHECK_IN_RETRY.delay_s(session.retries), heartbeat_s)
+            session.awaited, session.retries = session.sequence, session.retries + 1
             self._wake.notify_all()
 
     def _count_awake_time(self) -> None:
-        if self._awake_since is not None:
+        if (since := self._session.awake_since) is not None:
             if self._client is not None and not self._client.run.finished:
-                self._client.run.idle_s += self.port.now - self._awake_since
-            self._awake_since = self.port.now
+                self._client.run.idle_s += self.port.now - since
+            self._session.awake_since = self.port.now
 
     def _count_bytes(self, receiver: str, kind: TrafficKind, size: int) -> None:
         if self._client is not None and not self._client.run.finished:

@@ -7,7 +7,7 @@ from device_agent.energy.ledger import DeviceLedger
 from device_agent.energy.reconciler import Reconciler
 from device_agent.modes.base import MODES
 from device_agent.runtime.context import DeviceContext
-from device_agent.runtime.state import AgentState, RunState
+from device_agent.runtime.state import AgentState, RunState, SentEstimates
 from device_agent.runtime.task_runner import TaskRunner
 from lowtide_core import format_1
 from lowtide_core.allocator import release_freed_buffers
@@ -26,7 +26,7 @@ from lowtide_core.protocol.messages import (
     Task,
     TaskResult,
 )
-from lowtide_core.runtime.blob_store import BlobStore
+from lowtide_core.runtime.blob_store import BlobNamespace, BlobStore
 from lowtide_core.runtime.coroutines import Cancelled, Coroutine, CoroutineHandle, compute, wait
 from lowtide_core.runtime.machine import Machine
 
@@ -35,32 +35,49 @@ _REPORTED_BYTES = 2_500  # a device that only ever checks in records that traffi
 
 
 class RunClient:
-    """A device's part in one run: it follows the coordinator's instructions. `send` saves the state and checks in."""
+    """A device's part in one run: it follows the coordinator's instructions. `send` saves the state and checks in.
+
+    `ledger_id` is one that this device has never used. `sent` is given when a replay carries on from a snapshot.
+    """
 
     def __init__(
-        self, machine: Machine, device: DeviceConfig, state: AgentState, blobs: BlobStore, send: Callable[[bool], None]
+        self,
+        machine: Machine,
+        device: DeviceConfig,
+        state: AgentState,
+        blobs: BlobStore,
+        send: Callable[[bool], None],
+        ledger_id: int,
+        sent: SentEstimates | None,
     ) -> None:
         assert state.run is not None
         self.run: RunState = state.run
-        self._machine, self._device, self._state, self._blobs, self._send = machine, device, state, blobs, send
+        self._machine, self._device, self._state, self._send = machine, device, state, send
+        self._blobs = BlobNamespace(blobs, self.run.namespace)
         self._clock_offset: float | None = None
         self.ledger = DeviceLedger(device, self.run, self._instant)
         self.runner: TaskRunner | None = None  # these two exist once it has joined
-        self._estimates: EstimateSender | None = None
+        self.estimates: EstimateSender | None = None
         self._problem = ""
         self._alarm: CoroutineHandle | None = None
         self._reconciler: Reconciler | None = None
         if self.ledger.whole_meter is not None and not self.run.finished:
             self._reconciler = Reconciler(machine, device, self.run, self.ledger, self.ledger.whole_meter)
-        elif self.run.running is not None:
-            self.ledger.record(self.run.running)
-            self.run.running = None
-        self._joining = None if self.run.finished else machine.scheduler.start(self._join())
+        elif sent is None and not self.run.finished:
+            self._record_cut_short()
+            self.ledger.record_traffic_and_idle(min(self.run.round, self.run.config.rounds - 1))
+        if sent is None:
+            self.ledger.seal(ledger_id)
+        self._joining = None if self.run.finished else machine.scheduler.start(self._join(sent))
 
     @property
     def done(self) -> bool:
         """Whether the run has ended, and the coordinator has all of its ledger."""
-        return self.run.finished and not self.run.entries
+        return self.run.finished and not (self.run.entries or self.run.sealed)
+
+    @property
+    def busy(self) -> bool:
+        return self.runner is not None and self.runner.busy
 
     @property
     def can_run_offline(self) -> bool:
@@ -75,6 +92,13 @@ class RunClient:
         self._stop_work()
         if self._reconciler is not None:
             self._reconciler.cancel()
+        self._record_cut_short()
+        self.run.tally = None  # what the meter counts from now on is another run's
+
+    def _record_cut_short(self) -> None:
+        if self.run.running is not None:
+            self.ledger.record(self.run.running)
+            self.run.running = None
 
     def _stop_work(self) -> None:
         for handle in filter(None, (self._joining, self._alarm)):
@@ -83,35 +107,39 @@ class RunClient:
             self.runner.leave()
 
     def on_waking(self) -> None:
-        if self._estimates is not None:
-            self._estimates.renew()
+        if self.estimates is not None:
+            self.estimates.renew()
 
     def check_in(self, incarnation: int, sequence: int, *, quiet: bool) -> CheckIn:
-        run, sender = self.run, None if quiet else self._estimates
+        run, batch, sender = self.run, self.ledger.next_batch, None if quiet else self.estimates
+        estimates, running = sender.sent.estimates if sender else None, run.running if self.busy else None
         # Until the coordinator has this device's details, it would add an assumed supply's loss to a meter's rows.
         too_early = self._reconciler is not None and not (self.runner or self._problem or run.finished)
         on_shelf = self.ledger.power is not None and self.ledger.power.on_shelf  # it may learn that at any time
-        power = self.ledger.power if on_shelf or (sender and sender.estimates) else None
+        power = self.ledger.power if on_shelf or estimates else None
         return CheckIn(
             run.run,
             incarnation,
             sequence,
             run.round,
             run.began_in,
-            samples=sender.work_size.samples if sender and sender.estimates else 0,
-            estimates=sender.estimates if sender else None,
-            details=sender.details if sender else None,
+            at_work=(running.round, running.activity, running.attempt) if running else None,
+            samples=sender.work_size.samples if sender and estimates else 0,
+            estimates=estimates,
+            details=sender.sent.details if sender else None,
             hardware=power.hardware if power else None,
             wake_lock=power.wake_lock if power else False,
             at_wall=power is not None and power.efficiency == 1,
             on_shelf=on_shelf,
-            ledger_id=run.ledger_id,
-            first_entry=run.first_entry,
-            entries=() if quiet or too_early else tuple(run.entries[:MAX_ENTRIES]),
+            ledger_id=batch.ledger_id,
+            first_entry=batch.first_entry,
+            entries=() if quiet or too_early else tuple(batch.entries[:MAX_ENTRIES]),
             result=run.result if self.runner else None,
             problem=self._problem,
-            closed=run.finished and len(run.entries) <= MAX_ENTRIES,
+            closed=run.finished and not self.ledger.backlog,
             trainings=run.trainings if run.finished else 0,
+            worked=run.worked if estimates else None,
+            lost_state=run.lost_state,
             quiet=quiet,
         )
 
@@ -120,16 +148,19 @@ class RunClient:
         run, ledger, runner = self.run, self.ledger, self.runner
         run.round = min(max(run.round, instructions.round), run.config.rounds)
         if run.config.clock.wall:
-            self._clock_offset = run.config.clock.start + instructions.elapsed_s - self._machine.port.now
-        backlog = len(run.entries) > MAX_ENTRIES
-        ledger.confirm(instructions.recorded)
+            self._clock_offset = instructions.clock_start + instructions.elapsed_s - self._machine.port.now
+        batch, backlog = ledger.next_batch, ledger.backlog
+        confirmed = batch.first_entry
+        ledger.confirm(instructions.ledger_id, instructions.recorded)
+        backlog &= batch.first_entry > confirmed  # or asking again at once would get no further
+        run.lost_state &= not answered
         if instructions.finished:
-            self._finish(backlog and answered)
+            self.finish(backlog and answered)
             return None
-        if runner is None or self._estimates is None:
+        if runner is None or self.estimates is None:
             return None
         lease = self._assign(runner, instructions.task) or instructions.lease
-        news = self._estimates.on_instructions(instructions, answered=answered)
+        news = self.estimates.on_instructions(instructions, answered=answered)
         if news or (answered and (backlog or instructions.again)):
             self._send(False)
             return None
@@ -166,9 +197,9 @@ class RunClient:
         yield from wait(None, self._machine.port.now + seconds)
         self._send(False)
 
-    def _finish(self, more_to_send: bool) -> None:
+    def finish(self, more_to_send: bool = False) -> None:
         self._stop_work()
-        if self.run.finished or (self.runner and self.runner.busy):
+        if self.run.finished or self.busy:
             if more_to_send:
                 self._send(False)
         elif self._reconciler is not None:
@@ -183,7 +214,7 @@ class RunClient:
         self._machine.notify(f"Run {self.run.run} has finished.")
         self._send(False)
 
-    def _join(self) -> Coroutine[None]:
+    def _join(self, sent: SentEstimates | None) -> Coroutine[None]:
         machine, device, run = self._machine, self._device, self.run
         try:
             if self._reconciler is not None:
@@ -192,12 +223,14 @@ class RunClient:
             device.check_consent(run.config, mode.needs)
             workload, codec = yield from compute(lambda: device.open_workload(run.config))
             workload, samples = yield from self._load_data(workload)
-            estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples))
+            estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples), sent)
             parts = machine, device, self._state, run, self.ledger, self._blobs
             context = DeviceContext(*parts, workload, codec, estimates, lambda: self._send(True), self._reconciler)
             runner = TaskRunner(mode(context), lambda: self._send(False))
             yield from runner.recover()
-            self._estimates, self.runner = estimates, runner
+            self.estimates, self.runner = estimates, runner
+            if sent is not None:
+                return
         except Cancelled:
             return
         except Exception as error:  # the agent stays up for the next run, and the coordinator is told why
@@ -216,7 +249,7 @@ class RunClient:
                 format_1.upgrade_blobs(blobs, run.config.model_spec)
                 run.upgrading = False
             ready = workload
-            if run.has_partition:
+            if run.has_partition and PARTITION in blobs.keys():  # noqa: SIM118
                 ready = workload.provide(SendsPartitions).with_partition(blobs.get(PARTITION))
             samples = ready.prepare(run.device_index)
             if self._device.policy.real_devices:

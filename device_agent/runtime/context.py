@@ -19,7 +19,7 @@ from lowtide_core.learning.workloads.base import CollectsData, Context, Workload
 from lowtide_core.protocol import topics
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.messages import PARTITION, Task
-from lowtide_core.protocol.records import Blob
+from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.blob_store import BlobStore
 from lowtide_core.runtime.coroutines import Cancelled, Coroutine, compute
 from lowtide_core.runtime.machine import Machine
@@ -56,7 +56,7 @@ class DeviceContext:
     on_changed: Callable[[], None]  # has the state saved, and tells the coordinator
     reconciler: Reconciler | None = None
     kept_blobs: set[str] = field(default_factory=set)  # keys that the mode still needs
-    cached_model: tuple[bytes, Blob] | None = None  # by its digest
+    cached_model: tuple[int, Blob] | None = None  # by its round
     _warm: bool = False
 
     @property
@@ -75,17 +75,22 @@ class DeviceContext:
         ref, cached, self.cached_model = task.model, self.cached_model, None
         if ref is None or ref.size > self.codec.model_bytes:
             raise Refused("the model has the wrong size")
-        if cached is not None and cached[0] == ref.digest:
+        if cached is not None and cached[0] == task.round:
             return cached[1]
         model = yield from self.machine.fetcher.fetch(topics.COORDINATOR, ref)
-        self.cached_model = (ref.digest, model) if cache else None
+        self.cached_model = (task.round, model) if cache else None
         return model
 
     def load_state(self, round: int) -> Coroutine[LocalState]:
         """As it was before this round, also when the round is being redone."""
         if not (earlier := [saved for saved in self.run.saved_rounds if saved < round]):
             return split_groups({})
-        return split_groups(unpack_arrays((yield from compute(lambda: self.blobs.get(f"state-{earlier[-1]}")))))
+        try:
+            return split_groups(unpack_arrays((yield from compute(lambda: self.blobs.get(f"state-{earlier[-1]}")))))
+        except (KeyError, Malformed):
+            self.run.saved_rounds, self.run.lost_state = (), True
+            self.on_changed()
+            return split_groups({})
 
     def save_state(self, round: int, state: LocalState) -> Coroutine[None]:
         """The state from before this round stays too, in case the round has to be redone."""
@@ -141,6 +146,7 @@ class DeviceContext:
                 yield from reading.start(self.machine)
             except Cancelled:  # it was still waiting for the meter
                 run.running = None
+                self.ledger.record_work(round, activity, attempt, Cost(0.0, 0.0, "modelled", "", note="it never began"))
                 raise
         started, failure = port.now, None
         try:

@@ -5,9 +5,18 @@ from dataclasses import dataclass, field
 from device_agent.energy.estimator import Measured
 from device_agent.energy.tally import Tally
 from lowtide_core.accounting.ledger import Entry
-from lowtide_core.protocol.messages import RunConfig, TaskResult
+from lowtide_core.protocol.messages import Details, Estimates, RunConfig, TaskResult
 
 FORMAT = 2
+
+
+@dataclass(slots=True)
+class Batch:
+    """Ledger rows that the coordinator has not confirmed, under an id that no later row will have."""
+
+    ledger_id: int
+    first_entry: int
+    entries: list[Entry]
 
 
 @dataclass(slots=True)
@@ -33,11 +42,43 @@ class RunState:
     mode_state: bytes = b""  # a packed record that only the mode reads
     first_entry: int = 0
     entries: list[Entry] = field(default_factory=list)  # ledger rows that the coordinator has not confirmed
+    sealed: list[Batch] = field(default_factory=list)  # those from before the agent last started. They go first
     unrecorded_bytes: dict[str, int] = field(default_factory=dict)  # by "activity detail"
     idle_s: float = 0.0
     finished: bool = False
     upgrading: bool = False  # format 1 stored it, so its config must be sent again and its blobs converted
     tally: Tally | None = None  # where a meter is read through the whole run
+    namespace: int = 0  # of its blobs
+    lost_state: bool = False  # its LocalState was not in the blob store; until it has said so
+
+
+@dataclass(slots=True)
+class SentEstimates:
+    """What the coordinator has been told of a device's estimates, and what it has yet to confirm."""
+
+    estimates: Estimates | None = None
+    details: Details | None = None
+    valid_until: int = 0
+    confirmed_until: int = 0  # the coordinator holds estimates up to here that still stand
+    renewed_for: int = -1
+    made_in: int = 0  # the grid's present forecast stands from this round
+    forecast_until: int = 0  # to this one
+
+
+@dataclass(slots=True)
+class Session:
+    """What an agent holds in memory alone. Only a replay's snapshot stores it, so that resuming is not a crash."""
+
+    sequence: int = 0  # of its latest check-in
+    awaited: int = 0  # of the latest that needs an answer
+    retries: int = 0
+    unanswered: int = 0
+    heard_at: float | None = None
+    poll_at: float | None = None
+    awake_since: float | None = None
+    wakes_at: float | None = None
+    counters: tuple[int, int] = (0, 0)  # see Machine.counters
+    sent: SentEstimates | None = None
 
 
 @dataclass(slots=True)
@@ -47,6 +88,8 @@ class AgentState:
     format: int
     run: RunState | None = None
     measured: Measured | None = None
+    paused: list[RunState] = field(default_factory=list)  # runs that it left unfinished for another, oldest first
+    session: Session | None = None
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from lowtide.results import read
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.rounds.pace import Pace
-from lowtide_coordinator.server import Coordinator
+from lowtide_coordinator.server import Coordinator, Snapshot
 from lowtide_coordinator.storage.folder import RunFolder, open_folder
 from lowtide_coordinator.storage.progress import Changes, RoundRecord
 from lowtide_coordinator.storage.summary import Summary
@@ -23,6 +23,9 @@ class Observer:
 
     def notice(self, text: str) -> None: ...
 
+    def waiting(self, whom: str) -> None:
+        """Once a wait has grown long, and with nothing once it is over."""
+
 
 class RunHandle:
     """What a driver is given: it starts the coordinator here, and passes back its changes to be saved."""
@@ -30,18 +33,24 @@ class RunHandle:
     coordinator: Coordinator
 
     def __init__(self, folder: RunFolder, observer: Observer) -> None:
-        self.folder, self.resolved, self.observer = folder, folder.resolved, observer
+        self.folder, self.observer = folder, observer
 
-    def start(self, expected: Sequence[str], pace: Pace) -> Coordinator:
-        store = self.folder.store
-        progress = replace(store.progress(), grams=store.total_grams())
-        self.coordinator = Coordinator(self.resolved, progress, store.devices(), expected, self.folder.blobs, pace)
+    @property
+    def resolved(self) -> ResolvedExperiment:
+        return self.folder.resolved
+
+    def start(self, expected: Sequence[str], pace: Pace, snapshot: Snapshot | None = None) -> Coordinator:
+        store, blobs = self.folder.store, self.folder.blobs
+        progress = replace(store.progress(), grams=store.total_grams(), waiting="")
+        self.coordinator = Coordinator(self.resolved, progress, store.devices(), expected, blobs, pace, snapshot)
         return self.coordinator
 
     def save(self, changes: Changes) -> None:
         self.folder.save(changes)
         for round in changes.rounds:
             self.observer.committed(round, self.coordinator.progress.grams)
+        if changes.progress is not None:
+            self.observer.waiting(changes.progress.waiting)
 
 
 def open_run(

@@ -13,7 +13,7 @@ from lowtide.runner.handle import Observer, open_run
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.storage.description import changed_settings
-from lowtide_coordinator.storage.folder import is_finished
+from lowtide_coordinator.storage.folder import has_ended
 from lowtide_coordinator.storage.record import Record
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.allocator import fewer_collections
@@ -41,8 +41,8 @@ def default_folder(parent: Path, source: str | Path | None, experiment: Experime
     stem, table = Path(source).stem if source else "default", as_table(experiment)
     for folder in sorted(parent.glob(f"{glob.escape(stem)}-{'[0-9a-f]' * 6}*")):
         with contextlib.suppress(Refused), Record.open(folder) as record:
-            if not record.value("exported") and not changed_settings(record.description(), table, policy.kind):
+            if record.can_resume() and not changed_settings(record.description(), table, policy.kind):
                 return folder
     name = f"{stem}-{hashlib.sha256(json.dumps([policy.kind, table]).encode()).hexdigest()[:6]}"
     folders = (parent / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
-    return next(folder for folder in folders if not is_finished(folder))
+    return next(folder for folder in folders if not has_ended(folder))

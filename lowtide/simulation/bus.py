@@ -40,9 +40,10 @@ class Bus:
     ) -> None:
         """`notify` takes a machine's name and its notice. Portable work goes to the pool, if there is one."""
         self.now = 0.0
+        self.computes_until = 0.0  # when the last of the work that has begun will end
         self._notify, self._pool, self._network = notify, pool, network
         self._instant: deque[tuple[Node, events.Event]] = deque()
-        self._later: list[tuple[float, int, Callable[[], None]]] = []
+        self._later: list[tuple[float, str, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._routes: dict[str, dict[Node, None]] = {}
         self._retained: dict[str, events.Received] = {}
@@ -61,8 +62,13 @@ class Bus:
         if will is not None:
             self._publish(will)
 
-    def at(self, time: float, call: Callable[[], None]) -> None:
-        heapq.heappush(self._later, (time, next(self._order), call))
+    def at(self, time: float, call: Callable[[], None], name: str = "") -> None:
+        """Calls that are due together go by name, and then in the order in which they were set."""
+        heapq.heappush(self._later, (time, name, next(self._order), call))
+
+    @property
+    def idle(self) -> bool:
+        return not (self._instant or (self._later and self._later[0][0] <= self.now))
 
     def run(self, done: Callable[[], bool]) -> None:
         instant, later = self._instant, self._later
@@ -73,7 +79,7 @@ class Bus:
                 return
             if not later:
                 raise Failed("The run is stuck: nobody has anything left to do.")
-            time, _, call = heapq.heappop(later)
+            time, _, _, call = heapq.heappop(later)
             self.now = max(self.now, time)
             call()
 
@@ -84,7 +90,7 @@ class Bus:
             _PERFORM[type(action)](self, node, action)
         if (wake_at := node.machine.wake_at) < node.timer_at:
             node.timer_at = wake_at
-            self.at(wake_at, lambda: self._tick(node, wake_at))
+            self.at(wake_at, lambda: self._tick(node, wake_at), node.machine.port.name)
 
     def _tick(self, node: Node, planned_for: float) -> None:
         if node.timer_at == planned_for:
@@ -121,6 +127,7 @@ class Bus:
                 except Exception as error:
                     self._instant.append((node, events.Computed(work, error=error)))
 
+        self.computes_until = max(self.computes_until, self.now + work.seconds)
         self.at(self.now + work.seconds, finish)
 
     def _connect(self, node: Node, action: events.Connect) -> None:

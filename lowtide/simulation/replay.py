@@ -1,5 +1,9 @@
 """`lowtide replay`: the coordinator and the agents on the in-memory bus."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from device_agent.config.device_config import DeviceConfig
 from device_agent.runtime.agent import Agent
 from device_agent.runtime.state import FORMAT, AgentState
 from device_agent.runtime.state_dir import StateDir
@@ -7,36 +11,75 @@ from lowtide.runner.handle import RunHandle
 from lowtide.simulation.bus import Bus
 from lowtide.simulation.fleet import build_fleet
 from lowtide.simulation.hindsight import hindsight_grams
+from lowtide.simulation.snapshots import ReplaySnapshot, Snapshots
 from lowtide.simulation.workers import worker_pool
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.rounds.pace import FixedPace
+from lowtide_coordinator.storage.progress import Changes
 from lowtide_core.allocator import fewer_collections
 from lowtide_core.protocol import topics
 from lowtide_core.runtime.blob_store import MemoryBlobStore
+from lowtide_core.runtime.coroutines import Coroutine, wait
+from lowtide_core.runtime.port import Port
 
 _WAKING_S = 0.01
+_MOMENT_S = 1e-6  # every message that is under way arrives sooner
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class _ReplayPace(FixedPace):
+    """A round ends only once no device is at work, late ones included, so that a snapshot can hold everything."""
+
+    busy_until: Callable[[], float | None]
+
+    def settle(self, port: Port) -> Coroutine[None]:
+        yield from wait(None, port.now + _MOMENT_S)
+        while (until := self.busy_until()) is not None:
+            yield from wait(None, max(until, port.now + _POLL_S) + _MOMENT_S)
 
 
 def replay(handle: RunHandle, workers: int | None = None) -> None:
-    resolved, scratch = handle.resolved, handle.folder.scratch
-    devices = build_fleet(resolved, scratch)
-    round_s, first = virtual_round_s(resolved), handle.folder.store.progress().round
-    coordinator = handle.start([device.name for device in devices], FixedPace(-first * round_s, round_s, _WAKING_S))
-    incarnation = coordinator.progress.incarnation
+    resolved, scratch, progress = handle.resolved, handle.folder.scratch, handle.folder.store.progress()
+    devices, round_s, snapshots = (
+        build_fleet(resolved, scratch),
+        virtual_round_s(resolved),
+        Snapshots(scratch / ".snapshots"),
+    )
+    snapshot = snapshots.load(progress.round) or ReplaySnapshot(progress.round * round_s)
+    incarnation = progress.incarnation + (snapshot.coordinator is None)
 
     def notify(name: str, text: str) -> None:
         if name == topics.COORDINATOR:
             handle.observer.notice(text)
 
+    def start_agent(device: DeviceConfig) -> Agent:
+        if not resolved.policy.trains:
+            return Agent(device, AgentState(FORMAT), MemoryBlobStore(), incarnation)
+        folder = StateDir(scratch / device.name, resolved.policy)  # release 0.1.0 kept the state there too
+        state = snapshot.state_of(device.name, resolved.config) if snapshot.agents else folder.load()
+        return Agent(device, state, folder.blobs, incarnation)
+
+    def busy_until() -> float | None:
+        return bus.computes_until if any(agent.busy for agent in agents.values()) else None
+
+    def save(changes: Changes) -> None:
+        if changes.rounds and resolved.policy.trains:
+            snapshot.update(coordinator, agents)
+            snapshots.save(coordinator.progress.round, snapshot)
+        handle.save(changes)
+
+    pace = _ReplayPace(0.0, round_s, _WAKING_S, busy_until)
+    coordinator = handle.start([device.name for device in devices], pace, snapshot.coordinator)
     with worker_pool(resolved, workers) as pool, fewer_collections():
-        bus = Bus(notify, pool)
-        head = bus.add(coordinator, handle.save)
-        for device in devices:
-            if resolved.policy.trains:
-                state = StateDir(scratch / device.name, resolved.policy)
-                bus.add(Agent(device, state.load(), state.blobs, incarnation), state.save)
-            else:
-                bus.add(Agent(device, AgentState(FORMAT), MemoryBlobStore(), incarnation))
+        bus, agents = Bus(notify, pool), {device.name: start_agent(device) for device in devices}
+        bus.now = snapshot.now
+        head = None if snapshot.agents else bus.add(coordinator, save)
+        for agent in agents.values():
+            bus.add(agent)
+        if head is None:  # they load their data before a round can open
+            bus.run(lambda: bus.idle)
+            head = bus.add(coordinator, save)
         bus.run(lambda: head.stopped)
     if (least := hindsight_grams(resolved, devices)) is not None:
         handle.folder.store.set_value("hindsight", least)

@@ -72,7 +72,7 @@ def _find_begun_run(testbed: Testbed, source: str | Path | None, table: TomlTabl
     """A run keeps the size and the grids that it began with, whatever has happened to the testbed since."""
     for begun in [out] if out else filter(None, [testbed.latest_run(), *sorted((testbed.path / "runs").glob("*"))]):
         with contextlib.suppress(Refused), Record.open(begun) as record:
-            if out is None and record.value("exported"):
+            if out is None and not record.can_resume():
                 continue
             stored = record.description()
             fleet, server, selection = (stored.experiment[key] for key in ("fleet", "server", "selection"))

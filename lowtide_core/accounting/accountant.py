@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import Cost
-from lowtide_core.accounting.ledger import CONNECTION, Activity, Entry, Provenance
+from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, OVERRAN, Activity, Entry, Provenance
 from lowtide_core.accounting.link import Direction, Link
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Uncovered
@@ -44,8 +44,8 @@ class CarbonAccountant:
         grams, note = None, f"{cost.note} {stale}".strip() if (stale := signal.stale) else cost.note
         try:
             if cost.joules is not None:
-                rate = self.intensity.actual(round) if instant is None else signal.actual(instant, instant)
-                grams = units.grams(cost.joules, rate)
+                rate, fits = self.intensity.during(round, cost.seconds if activity in COMPUTING else 0.0, instant)
+                grams, note = units.grams(cost.joules, rate), note if fits else f"{note} {OVERRAN}".strip()
         except Uncovered as error:
             note = str(error)
         source = "unknown" if grams is None else cost.source

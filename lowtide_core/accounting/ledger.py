@@ -22,6 +22,7 @@ COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
 CONNECTION = "connection"  # the detail of a `wake` row for connecting once
 ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose device's grid is not known
 ON_SHELF = "its work and traffic are in the total of a meter that another device reports"
+OVERRAN = "it did not fit in the device's hours, and is priced over all the time that it took"
 
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
 _LAST_INSTANT = 4e10  # in the year 3237
@@ -80,7 +81,7 @@ class Entry:
         because grams beside a known number of bytes or seconds would give the intensity away.
         """
         if self.activity in COMPUTING:
-            note = STALE if STALE in self.note else ""
+            note = "; ".join(known for known in (STALE, OVERRAN) if known in self.note)
             return Entry(self.round, self.activity, "", self.attempt, grams=self.grams, source=self.source, note=note)
         return Entry(self.round, self.activity, detail=self.detail, bytes=self.bytes, rounds=self.rounds)
 

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.errors import Refused, require
 
+_LONGEST_BOOT_S = 120.0
 _UNITS_S = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S, "w": 7 * DAY_S}
 
 
@@ -26,6 +27,11 @@ class GridClock:
     def __post_init__(self) -> None:
         require(0 < self.round_s <= 366 * DAY_S, "A round lasts more than no time, and a year at most.")
         require(self.forecast_every > 0, "A forecast lasts at least one round.")
+
+    @property
+    def waking_s(self) -> float:
+        """How long a device is given to wake and connect, which on the wall clock may mean to boot."""
+        return min(_LONGEST_BOOT_S, self.round_s / 10) if self.wall else 0.0
 
     def stretch(self, round: int, rounds: int = 1) -> tuple[float, float]:
         return self.start + round * self.round_s, self.start + (round + rounds) * self.round_s

@@ -77,6 +77,19 @@ class RoundIntensity:
         spans = self.window(round) or [self.clock.stretch(round)]
         return self._cache(self._actuals, round, _mean(self.signal.actual, spans))
 
+    def during(self, round: int, seconds: float, end: float | None) -> tuple[float, bool]:
+        """g/kWh for work that took this long, and whether it fitted in the window. Raises Uncovered.
+
+        `end` is when it ended, on the wall clock. On any other, work that does not fit began as the window opened.
+        """
+        spans = self.window(round) if seconds else []
+        if end is not None:
+            fits = not spans or sum(max(0.0, min(end, b) - max(end - seconds, a)) for a, b in spans) > seconds - 1
+            return self.signal.actual(end - seconds, end), fits
+        if not spans or seconds <= sum(b - a for a, b in spans):
+            return self.actual(round), True
+        return self.signal.actual(spans[0][0], spans[0][0] + seconds), False
+
     def throughout(self, first: int, rounds: int = 1) -> float:
         """g/kWh over whole rounds, day and night. Raises Uncovered."""
         total = 0.0

@@ -22,6 +22,7 @@ from lowtide_core.runtime.events import Connect, Publish
 
 _RECONNECT = Backoff(0.1, 5.0)
 _HANDSHAKE_S = 30.0
+_LONGEST_KEEPALIVE_S = 65_535  # 18 hours. Brokers may refuse 0, which means none
 _GOODBYE_S = 2.0
 _NOT_AUTHORISED = (134, 135)
 
@@ -131,7 +132,8 @@ class Connection:
             client.tls_set_context(endpoint.tls)
         if will := self._request.will:
             client.will_set(will.topic, bytes(will.packet), qos=1)
-        await _in_daemon_thread(lambda: client.connect(endpoint.host, endpoint.port, endpoint.keepalive_s))
+        keepalive_s = endpoint.keepalive_s if self._request.keepalive else _LONGEST_KEEPALIVE_S
+        await _in_daemon_thread(lambda: client.connect(endpoint.host, endpoint.port, keepalive_s))
         return client
 
     async def _converse(self, client: mqtt.Client) -> None:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.cost import Hardware, Scope
-from lowtide_core.accounting.ledger import Entry
+from lowtide_core.accounting.ledger import Activity, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.codecs import Compression
@@ -29,6 +29,8 @@ SEND_MODEL = "send-model"
 UNAVAILABLE = "it is unavailable"
 
 PARTITION = "partition"  # the subject of the call by which a device asks for its data
+
+Work: TypeAlias = tuple[int, Activity, int]  # the round, activity and attempt of its ledger row
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +200,7 @@ class CheckIn:
     sequence: int = 0
     round: int = 0  # the latest that the device has heard of
     began_in: int = -1  # the latest round in which it began a scheduled training
+    at_work: Work | None = None  # if that row never comes, the work is recorded as unknown
     samples: int = 0
     estimates: Estimates | None = None
     details: Details | None = None
@@ -212,6 +215,8 @@ class CheckIn:
     problem: str = ""  # why it cannot take part in this run
     closed: bool = False  # these are its last entries
     trainings: int = 0  # with the last entries: all that it began, also while the coordinator was down
+    worked: int | None = None  # with the estimates: the latest round in which it remembers having worked
+    lost_state: bool = False  # what it kept between rounds is gone from its disk
     quiet: bool = False  # no answer is needed
 
     def __post_init__(self) -> None:
@@ -236,13 +241,15 @@ class Instructions:
     sequence: int
     round: int
     answers: int = 0  # the sequence number of the latest check-in received
-    recorded: int = 0  # how many of the device's ledger entries are safely stored
+    ledger_id: int = 0
+    recorded: int = 0  # how many of the device's ledger entries under that id are safely stored
     valid_until: int = 0  # of the estimates that the coordinator holds
     config: RunConfig | None = None
     device_index: int = 0  # sent with the config
     task: Task | None = None
     lease: Lease | None = None
-    elapsed_s: float = 0.0  # since round 0 began, on the wall clock only
+    clock_start: float = 0.0  # when round 0 began, on the wall clock only. It moves if that clock is corrected
+    elapsed_s: float = 0.0  # since then
     again: bool = False  # check in once more, now that you know the round
     finished: bool = False
 
@@ -256,7 +263,7 @@ class LastWill:
 
 @dataclass(frozen=True, slots=True)
 class Discover:
-    """Asks every device that is awake to check in."""
+    """Asks every device that hears it to check in."""
 
     run: str
 
@@ -268,7 +275,7 @@ class Schedule:
     run: str
     round: int
     devices: tuple[str, ...]
-    finished: bool = False
+    finished: bool = False  # the coordinator takes no more ledger rows
 
 
 @dataclass(frozen=True, slots=True)

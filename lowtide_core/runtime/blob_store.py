@@ -52,6 +52,30 @@ class FolderBlobStore:
                 (self.folder / key).unlink()
 
 
+@dataclass(frozen=True)
+class BlobNamespace:
+    """A BlobStore within another, whose keys it shares with no other namespace."""
+
+    store: BlobStore
+    number: int
+
+    def put(self, key: str, blob: Blob, *, durable: bool = False) -> None:
+        self.store.put(self._stored(key), blob, durable=durable)
+
+    def get(self, key: str) -> Blob:
+        return self.store.get(self._stored(key))
+
+    def keys(self) -> list[str]:
+        return [key for stored in self.store.keys() if self._stored(key := stored.partition("@")[0]) == stored]  # noqa: SIM118
+
+    def keep_only(self, keys: Container[str]) -> None:
+        unwanted = {self._stored(key) for key in self.keys() if key not in keys}
+        self.store.keep_only(set(self.store.keys()) - unwanted)
+
+    def _stored(self, key: str) -> str:
+        return f"{key}@{self.number}" if self.number else key
+
+
 @dataclass
 class MemoryBlobStore:
     """A BlobStore in memory."""

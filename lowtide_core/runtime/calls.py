@@ -4,7 +4,6 @@ A caller has one call open to a party at a time. The party serves each call once
 and keeps only its latest response to that caller.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -49,7 +48,7 @@ class Calls:
     ) -> None:
         self._port, self._scheduler, self._offers, self._fetcher = port, scheduler, offers, fetcher
         self._answer = answer
-        self._numbers = itertools.count(incarnation << _INCARNATION_SHIFT)
+        self.number = incarnation << _INCARNATION_SHIFT  # of the latest call
         self._open: dict[str, _Open] = {}
         self._served: dict[str, _Served] = {}
 
@@ -58,7 +57,8 @@ class Calls:
     ) -> Coroutine[Blob]:
         """The response's body. Raises Declined."""
         payload = yield from self._offer_if_large(party, body)
-        request = Request(next(self._numbers), subject, round, step, payload.ref if payload else None)
+        self.number += 1
+        request = Request(self.number, subject, round, step, payload.ref if payload else None)
         call = self._open[party] = _Open(request.call)
         inline = b"" if payload else body
         timeouts = 0

@@ -60,6 +60,7 @@ class Connect:
 
     subscriptions: tuple[str, ...]
     will: "Publish | None" = None
+    keepalive: bool = True  # without pings the connection costs no energy, and may break unnoticed
 
 
 @dataclass(slots=True)

@@ -71,7 +71,7 @@ class Fetcher:
     def __init__(self, port: Port) -> None:
         self._port = port
         self._incoming: dict[tuple[str, bytes], _Incoming] = {}
-        self._sequence = 0
+        self.sequence = 0
 
     def fetch(self, sender: str, ref: PayloadRef) -> Coroutine[Blob]:
         """The whole payload. The caller has checked that its size is one that it expects."""
@@ -83,9 +83,9 @@ class Fetcher:
         timeouts = 0
         try:
             while len(incoming.chunks) < count:
-                if len(incoming.asked) <= WINDOW // 2 and (window := incoming.next_window(self._sequence + 1)):
-                    self._sequence += 1
-                    port.send(sender, ChunkRequest(ref.digest, self._sequence, window, shared))
+                if len(incoming.asked) <= WINDOW // 2 and (window := incoming.next_window(self.sequence + 1)):
+                    self.sequence += 1
+                    port.send(sender, ChunkRequest(ref.digest, self.sequence, window, shared))
                 timeout_s = RETRY.delay_s(timeouts)
                 notified = yield from wait(incoming.changed, port.now + timeout_s)
                 if notified or port.now - incoming.heard_at < timeout_s:
@@ -95,8 +95,8 @@ class Fetcher:
                 if shared:
                     shared = False
                     port.emit(Unsubscribe(topic))
-                self._sequence += 1
-                port.send(sender, ChunkRequest(ref.digest, self._sequence), kind="repair")
+                self.sequence += 1
+                port.send(sender, ChunkRequest(ref.digest, self.sequence), kind="repair")
                 timeouts += 1
         finally:
             if self._incoming.get(key) is incoming:
@@ -113,7 +113,7 @@ class Fetcher:
         if chunk.index >= 0 and 0 < len(body) == expected and chunk.index not in incoming.chunks:
             incoming.add(chunk.index, body)
         incoming.heard_at = self._port.now
-        if chunk.sequence <= self._sequence:  # a higher one answers a request from before a restart
+        if chunk.sequence <= self.sequence:  # a higher one answers a request from before a restart
             for index in [index for index, sequence in incoming.asked.items() if sequence < chunk.sequence]:
                 del incoming.asked[index]
                 heapq.heappush(incoming.unasked, index)

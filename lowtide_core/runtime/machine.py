@@ -28,6 +28,15 @@ class Machine(ABC):
     def wake_at(self) -> float:
         return self.scheduler.next_deadline()
 
+    @property
+    def counters(self) -> tuple[int, int]:
+        """The numbers of its latest chunk request and call. A message's size depends on them."""
+        return self.fetcher.sequence, self.calls.number
+
+    @counters.setter
+    def counters(self, values: tuple[int, int]) -> None:
+        self.fetcher.sequence, self.calls.number = values
+
     def handle(self, event: events.Event, now: float) -> list[events.Action]:
         self.port.now = now
         if isinstance(event, events.Received):

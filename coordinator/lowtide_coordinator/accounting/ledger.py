@@ -1,5 +1,5 @@
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from lowtide_coordinator.accounting.overheads import overheads
@@ -7,8 +7,10 @@ from lowtide_coordinator.accounting.rest import RestCounter
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_coordinator.modes.base import Transfer
+from lowtide_coordinator.storage.flags import DeviceProblem
+from lowtide_coordinator.storage.progress import Progress
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
-from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, ON_SERVER_GRID, TRANSFERS, Entry
+from lowtide_core.accounting.ledger import CONNECTION, ON_SERVER_GRID, OVERRAN, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.protocol.messages import CheckIn
@@ -16,6 +18,8 @@ from lowtide_core.runtime.port import TrafficKind
 from lowtide_profiles.links import transfer_s
 
 _PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
+_SIGNED = ("unattributed", "wall")  # what is left of a meter's count
+_NEGATIVE = "the device reported negative grams"
 _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
 
 
@@ -25,7 +29,10 @@ class ServerLedger:
     Where a device keeps its details private, the fleet's link is assumed for it, and typical hardware of its kind.
     """
 
-    def __init__(self, registry: DeviceRegistry, resolved: ResolvedExperiment) -> None:
+    def __init__(
+        self, registry: DeviceRegistry, resolved: ResolvedExperiment, progress: Progress, notify: Callable[[str], None]
+    ) -> None:
+        self._progress, self._notify = progress, notify
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
         self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
@@ -90,32 +97,43 @@ class ServerLedger:
             self.unsaved += self._rest.rows(round, working_s)
 
     def record_server(self, round: int, detail: str, cost: Cost, device: str = "") -> None:
-        self.unsaved.append(self._accountant.work(round, "server", cost, self.instant, detail=detail).of(device))
+        """Work that is done again after a crash is a further attempt."""
+        attempts, key = self._progress.server_attempts, f"{device} {detail}"
+        attempts[key], self._progress.unsaved = attempts.get(key, -1) + 1, True
+        row = self._accountant.work(round, "server", cost, self.instant, attempt=attempts[key], detail=detail)
+        self.unsaved.append(row.of(device))
+
+    def flag(self, device: DeviceRecord, flag: str, cause: str) -> None:
+        """Gives the open round a flag, and says so."""
+        if self._progress.add_problem(DeviceProblem(device.name, flag, cause)):
+            self._notify(f"{device.name}: {cause}")
 
     def record_entries(self, device: DeviceRecord, check_in: CheckIn, last_round: int) -> None:
         """Records each of a device's rows once, however often it is sent."""
-        cursor, fresh = device.ledger, []
         if check_in.on_shelf:
             self.note_power(device)
-        if check_in.ledger_id != cursor.ledger_id:
-            if check_in.round < device.selected_in:  # a delayed message, from before the device lost its state
-                return
-            cursor.ledger_id, cursor.received = check_in.ledger_id, check_in.first_entry
-        for number, entry in enumerate(check_in.entries, check_in.first_entry):
-            if number >= cursor.received:
-                cursor.received = number + 1
-                ours = entry.activity in _SERVERS_OWN or (entry.activity == "download" and self._rest is None)
-                if entry.round <= last_round and not ours:
-                    fresh.append(entry)
+        fresh = []
+        for entry in device.ledger.take(check_in):
+            ours = entry.activity in _SERVERS_OWN or (entry.activity == "download" and self._rest is None)
+            if entry.round > last_round or ours:
+                continue
+            if min(entry.grams or 0, entry.joules or 0) < 0 and (entry.activity, entry.boundary) != _SIGNED:
+                self.flag(device, "impossible-energy", f"it reported {entry.grams} g for its {entry.activity}")
+                entry = replace(entry, grams=None, joules=None, source="unknown", note=_NEGATIVE)
+            elif OVERRAN in entry.note:
+                self.flag(device, "overran", f"its {entry.activity} took longer than its hours allow")
+            fresh.append(entry)
         if fresh:
             self._record(device, fresh)
 
     def record_missing(self, device: DeviceRecord, rounds: int, *, sleep: bool) -> None:
-        """Stands in for the last rows of a device that never sent them."""
-        if device.began_in > device.ledger.last_training:
-            note = "the device began this training, and never said what it cost"
-            self.unsaved.append(Entry(device.began_in, "training", device.name, source="unknown", note=note))
-        if sleep and (first := max(device.ledger.accounted_until, device.began_in + 1)) < rounds:
+        """Stands in for the rows that a device never sent."""
+        self.unsaved += device.unreported_rows()
+        if (
+            sleep
+            and device.participation != "finished"
+            and (first := max(device.ledger.accounted_until, device.began_in + 1)) < rounds
+        ):
             self._record(device, [Entry(rounds - 1, "sleep", rounds=rounds - first)])
 
     def note_power(self, device: DeviceRecord) -> None:
@@ -125,12 +143,7 @@ class ServerLedger:
 
     def _record(self, device: DeviceRecord, entries: Sequence[Entry]) -> None:
         rows = [self._price(device, e) if e.grams is None and e.source != "unknown" else e for e in entries]
-        for row in rows:
-            if row.activity == "training":
-                device.ledger.last_training = max(device.ledger.last_training, row.round)
-            if row.activity == "sleep" or row.activity in COMPUTING:
-                device.ledger.accounted_until = max(device.ledger.accounted_until, row.round + 1)
-            self.unsaved.append(row.of(device.name))
+        self.unsaved += (row.of(device.name) for row in rows)
         if self._rest is not None and (power := self.power_of(device.device_index)):
             self.unsaved += overheads(rows, device.name, self.link_of(device.device_index), power)
             if device.details is not None:

@@ -12,11 +12,14 @@ from lowtide_core.runtime import events
 from lowtide_core.runtime.coroutines import Condition, Coroutine, wait_until
 from lowtide_core.runtime.machine import Machine
 
+INCOMPLETE_COPY = "Resume a whole copy of the run, or start again with another --out."
+
 
 @dataclass(eq=False)
 class _Waiter:
     pending: set[int]
     test: Callable[[DeviceRecord], object]
+    spare: int  # it is over once no more than this many are pending
     done: Condition = field(default_factory=Condition)
 
 
@@ -35,15 +38,15 @@ class DeviceManager:
         self.counts_offline_work = False
         self.last_arrival = 0.0  # when a device that was being waited for last woke
         self._waiters: list[_Waiter] = []
-        self._sequence = 0
+        self.sequence = 0  # of the latest instructions
 
     def wait_for(
-        self, indices: Iterable[int], test: Callable[[DeviceRecord], object], deadline: float
+        self, indices: Iterable[int], test: Callable[[DeviceRecord], object], deadline: float, *, spare: int = 0
     ) -> Coroutine[set[int]]:
-        """Waits until each of these devices passes the test, and returns those that did not in time."""
-        waiter = _Waiter({index for index in indices if not test(self._registry.devices[index])}, test)
+        """Waits until all but `spare` of these devices have passed the test, and returns those that have not."""
+        waiter = _Waiter({index for index in indices if not test(self._registry.devices[index])}, test, spare)
         self._waiters.append(waiter)
-        yield from wait_until(waiter.done, lambda: not waiter.pending, deadline)
+        yield from wait_until(waiter.done, lambda: len(waiter.pending) <= spare, deadline)
         self._waiters.remove(waiter)
         return waiter.pending
 
@@ -53,7 +56,7 @@ class DeviceManager:
         for waiter in self._waiters:
             if device.device_index in waiter.pending and waiter.test(device):
                 waiter.pending.remove(device.device_index)
-                if not waiter.pending:
+                if len(waiter.pending) <= waiter.spare:
                     waiter.done.notify_all()
 
     def on_check_in(self, name: str, message: CheckIn) -> None:
@@ -95,12 +98,25 @@ class DeviceManager:
             if device.awake and (lease := self._lease(device)):
                 self._send(device, lease)
 
+    def wake(self, device: DeviceRecord) -> None:
+        """Asks a device to check in. Under a lease, only a real one that is listening hears it."""
+        self._machine.port.send(device.name, Discover(self._progress.run))
+
+    def awaited(self) -> set[int]:
+        return set(self.tasks).union(*(waiter.pending for waiter in self._waiters))
+
     def instruct(self, device: DeviceRecord) -> None:
         self._send(device, self._lease(device))
 
     def _take_in(self, device: DeviceRecord, message: CheckIn) -> None:
         progress, rounds = self._progress, self._resolved.config.rounds
         device.on_progress(message)
+        if device.has_lost_state(message):
+            if not self._resolved.policy.real_devices:
+                raise Failed(f"The run's .work folder lacks the state of {device.name}. {INCOMPLETE_COPY}")
+            self._ledger.flag(
+                device, "state-lost", "its state was deleted or restored, so it goes on without the latest"
+            )
         try:
             self._ledger.record_entries(device, message, rounds - 1)
             if message.estimates is not None:
@@ -135,21 +151,24 @@ class DeviceManager:
         if lease is not None and port.online:
             device.grant(lease, port.now)
             self.changed(device)
-        self._sequence += 1
+        self.sequence += 1
+        late = device.participation == "late" and progress.round > device.selected_in  # it can catch up now
         instructions = Instructions(
             progress.run,
             progress.incarnation,
-            self._sequence,
+            self.sequence,
             progress.round,
             answers=device.sequence,
+            ledger_id=device.ledger.ledger_id if device.has_config else 0,
             recorded=device.ledger.received if device.has_config else 0,
             valid_until=device.valid_until,
             config=None if device.has_config else config,
             device_index=0 if device.has_config else device.device_index,
             task=task,
             lease=lease,
+            clock_start=config.clock.start if config.clock.wall else 0.0,
             elapsed_s=port.now - self._leases.pace.opens_at(0) if config.clock.wall else 0.0,
-            again=device.participation == "late" and device.has_config and not progress.released,
+            again=late and device.has_config and not progress.released,
             finished=progress.released,
         )
         port.send(device.name, instructions)

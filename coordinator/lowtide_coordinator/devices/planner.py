@@ -1,9 +1,9 @@
 """Runs the strategy for the open round, and ahead of time, to learn how long each device may sleep."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from lowtide_coordinator.config.resolved import ResolvedExperiment
@@ -13,11 +13,18 @@ from lowtide_coordinator.storage.progress import Progress
 from lowtide_core.errors import Failed
 
 
-@dataclass(frozen=True)
-class _Planned:
-    round: int
-    selected: tuple[int, ...]
-    state: StrategyState  # as the strategy left it
+@dataclass
+class Plan:
+    """The selections that are predicted, from round `first` on."""
+
+    first: int = 0
+    selections: list[tuple[int, ...]] = field(default_factory=list)
+    state: StrategyState = field(default_factory=dict)  # as the last of them left the strategy
+    times: list[int] = field(default_factory=list)  # each device's count after the last of them
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.selections)
 
 
 class Planner:
@@ -26,17 +33,23 @@ class Planner:
     A device under a lease cannot be reached, so it is skipped if the selection turns out to differ from the plan.
     """
 
-    def __init__(self, resolved: ResolvedExperiment, devices: list[DeviceRecord], progress: Progress) -> None:
+    def __init__(
+        self, resolved: ResolvedExperiment, devices: list[DeviceRecord], progress: Progress, plan: Plan
+    ) -> None:
         self.resolved, self.devices, self.progress = resolved, devices, progress
         self._traffic = Traffic(resolved.codec.update_bytes, resolved.codec.model_bytes, resolved.accountant)
-        self._plan: deque[_Planned] = deque()  # from the open round on
-        self._times: list[int] = []  # the counts at the plan's end
-        self._turns: dict[int, deque[int]] = {}  # each device's planned rounds
+        self._adopt(plan)
 
     def view(self) -> FleetView:
         """The fleet as it truly is at the open round."""
         progress, times = self.progress, [device.trainings for device in self.devices]
         return self._view(progress.round, times, progress.previous, progress.strategy_state)
+
+    def missed_sleepers(self, fleet: FleetView, selected: Sequence[int]) -> list[int]:
+        """If their leases have left this selection short, the devices that would have filled it."""
+        if len(selected) >= fleet.per_round or len(wanted := self._ask_strategy(fleet)[0]) <= len(selected):
+            return []
+        return [index for index in wanted if self.devices[index].until > fleet.round]
 
     def choose(self, fleet: FleetView) -> tuple[tuple[int, ...], StrategyState]:
         selected, state = self._ask_strategy(fleet)
@@ -49,29 +62,37 @@ class Planner:
         """Takes in the open round's schedule, and plans as far ahead as every device's estimates reach."""
         progress, config = self.progress, self.resolved.config
         assert progress.selected is not None
-        while self._plan and self._plan[0].round < progress.round:
-            for index in self._plan.popleft().selected:
+        plan = self.plan
+        while plan.selections and plan.first < progress.round:
+            plan.first += 1
+            for index in plan.selections.pop(0):
                 self._turns[index].popleft()
-        if not self._plan or self._plan[0].selected != progress.selected:
-            self._plan, self._turns = deque(), {}
-            self._times = [device.trainings - (device.began_in == progress.round) for device in self.devices]
-            self._append(_Planned(progress.round, progress.selected, progress.strategy_state))
+        if plan.selections[:1] != [progress.selected]:
+            times = [device.trainings - (device.began_in == progress.round) for device in self.devices]
+            self._adopt(plan := Plan(progress.round, times=times))
+            self._append(progress.selected, progress.strategy_state)
         if config.sleeps and self.resolved.strategy.foreseeable and self.resolved.mode.selects:
             end = min((device.valid_until for device in self.devices if device.active), default=0)
-            for round in range(self._plan[-1].round + 1, min(end, config.rounds, progress.round + 2 * config.horizon)):
-                last = self._plan[-1]
-                self._append(_Planned(round, *self.choose(self._view(round, self._times, last.selected, last.state))))
+            for round in range(plan.end, min(end, config.rounds, progress.round + 2 * config.horizon)):
+                self._append(*self.choose(self._view(round, plan.times, plan.selections[-1], plan.state)))
 
     def next_turn(self, device_index: int, first: int) -> int:
         """The first round from `first` on in which the device may be selected."""
-        unplanned = max(first, self._plan[-1].round + 1) if self._plan else first
-        return next((round for round in self._turns.get(device_index, ()) if round >= first), unplanned)
+        return next((round for round in self._turns[device_index] if round >= first), max(first, self.plan.end))
 
-    def _append(self, planned: _Planned) -> None:
-        self._plan.append(planned)
-        for index in planned.selected:
-            self._times[index] += 1
-            self._turns.setdefault(index, deque()).append(planned.round)
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        self._turns: defaultdict[int, deque[int]] = defaultdict(deque)  # each device's planned rounds
+        for round, selected in enumerate(plan.selections, plan.first):
+            for index in selected:
+                self._turns[index].append(round)
+
+    def _append(self, selected: tuple[int, ...], state: StrategyState) -> None:
+        for index in selected:
+            self.plan.times[index] += 1
+            self._turns[index].append(self.plan.end)
+        self.plan.selections.append(selected)
+        self.plan.state = state
 
     def _view(self, round: int, times: Sequence[int], previous: tuple[int, ...], state: StrategyState) -> FleetView:
         experiment, devices = self.resolved.experiment, self.devices

@@ -8,9 +8,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from lowtide_coordinator.accounting.cursor import LedgerCursor
 from lowtide_coordinator.devices.states import CONNECTION, PARTICIPATION, Connection, DeviceEvent, Participation
 from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
 from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, Lease, Task, TaskResult
@@ -18,16 +20,6 @@ from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, L
 DeviceStatus: TypeAlias = Literal["failing", "offline", "late", "training", "waiting", "asleep"]
 
 _ABSURD_GRAMS = 1e15
-
-
-@dataclass(slots=True)
-class LedgerCursor:
-    """How much of a device's ledger the coordinator has. ServerLedger advances it."""
-
-    ledger_id: int = 0
-    received: int = 0  # entries under that id
-    last_training: int = -1  # the latest round whose training is recorded
-    accounted_until: int = 0  # rounds before this are recorded, as work or as sleep
 
 
 @dataclass(slots=True, eq=False)
@@ -58,10 +50,11 @@ class DeviceRecord:
     failures: int = 0  # of its latest tasks, in a row
     last_error: str = ""  # of the latest that failed
     lost: str = ""  # why it is thought to be offline
+    forgot: int = -1  # the latest round whose work it was found to have forgotten
+    due: float = 0.0  # when its lease ends
+    incarnation: int = 0  # of its latest check-in
+    sequence: int = 0
 
-    due: float = field(init=False, default=0.0)  # when its lease ends
-    incarnation: int = field(init=False, default=0)  # of its latest check-in
-    sequence: int = field(init=False, default=0)
     has_config: bool = field(init=False, default=True)
     valid_until: int = field(init=False, default=0)  # of its estimates
     _typical_power: DevicePower | None = field(init=False, default=None)
@@ -103,6 +96,9 @@ class DeviceRecord:
         failing = f"its last {self.failures} task(s) failed: {self.last_error}" if self.failures else ""
         late = "it missed a deadline, and has not reported since" if self.participation == "late" else ""
         return "; ".join(filter(None, (self.lost, self.problem, failing))) or late
+
+    def unreported_rows(self) -> list[Entry]:
+        return [row.of(self.name) for row in self.ledger.unreported(self.began_in)]
 
     def estimate(self, round: int) -> float:
         index = round - self._first
@@ -148,6 +144,14 @@ class DeviceRecord:
         if message.round > self.selected_in:
             self.apply("catches up")
 
+    def has_lost_state(self, message: CheckIn) -> bool:
+        """True once for each loss: its files were deleted, or restored from a backup."""
+        trained = self.ledger.last_training
+        lost = message.lost_state or (message.worked is not None and message.worked < trained)
+        if news := lost and trained > self.forgot:
+            self.forgot = trained
+        return news
+
     def on_problem(self, problem: str) -> None:
         """An empty one clears the last."""
         self.problem = problem
@@ -162,7 +166,7 @@ class DeviceRecord:
     def on_restart(self, now: float) -> None:
         """The lease is assumed to begin now. A problem is forgotten, since it may have been mended."""
         self.apply("loses its connection")
-        self.due, self.problem = now + self.lease_s, ""
+        self.due, self.problem, self.incarnation, self.sequence = now + self.lease_s, "", 0, 0
 
     def grant(self, lease: Lease, now: float) -> None:
         self.apply("is given a lease")
@@ -194,7 +198,7 @@ class DeviceRecord:
     def update_estimates(self, new: Estimates, round: int) -> None:
         """Lays new estimates over the old, and forgets those before `round`. Ignores them after a gap."""
         grams = np.frombuffer(new.grams, "<f8")
-        require(not (np.isfinite(grams) & (abs(grams) > _ABSURD_GRAMS)).any(), "an estimate is out of range")
+        require(not ((grams < 0) | np.isfinite(grams) & (grams > _ABSURD_GRAMS)).any(), "an estimate is out of range")
         old, kept = self.estimates, b""
         if old is None:  # it owes nothing for the rounds before it joined
             self.ledger.accounted_until = round

@@ -1,6 +1,5 @@
 """The round that synchronous modes share: select, assign, wait for every result or the deadline, and merge."""
 
-import functools
 import itertools
 import math
 from abc import abstractmethod
@@ -9,11 +8,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from lowtide_coordinator.modes.base import Mode, Round
-from lowtide_coordinator.rounds.budget import worst_case_grams
+from lowtide_coordinator.rounds.budget import Budget
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_core.errors import Failed
 from lowtide_core.learning.workloads.base import Metrics
 from lowtide_core.protocol.messages import UNAVAILABLE, TaskResult
 from lowtide_core.protocol.records import finite
@@ -36,8 +34,6 @@ class Outcome:
 class SynchronousMode(Mode):
     """A mode whose every task ends within its own round."""
 
-    _failed_rounds = 0
-
     @abstractmethod
     def tasks(self, round: Round) -> Coroutine[dict[int, TaskSpec]]: ...
 
@@ -49,7 +45,7 @@ class SynchronousMode(Mode):
 
     def step(self) -> Coroutine[RoundRecord | None]:
         context, experiment = self.context, self.resolved.experiment
-        round = yield from context.selector.open_round(functools.partial(worst_case_grams, self))
+        round = yield from context.selector.open_round(Budget(self))
         if round is None:
             return None
         grams_estimated, grams_random = self._estimates(round)
@@ -62,15 +58,16 @@ class SynchronousMode(Mode):
 
         wanted = sorted(index for index, spec in specs.items() if spec.task.scheduled)
         results = {index: arrived[index] for index in wanted if index in arrived and not arrived[index].problem}
-        self._abort_on_repeated_failure([arrived[index].problem if index in arrived else "" for index in wanted])
         merged = results if len(results) >= experiment.timing.quorum_of(len(wanted)) else {}
         outcome = yield from self.conclude(round, specs, merged)
 
         problems = self._problems(round, specs, arrived, outcome)
+        self._count_failure([arrived[index].problem if index in arrived else "" for index in wanted])
         for text in outcome.warnings.values():
-            context.machine.notify(f"Round {round.number}: {text}")
+            context.machine.notify(f"Round {round.number + 1}: {text}")
         flags = {
             "short": self.selects and len(round.selected) < experiment.selection.per_round,
+            "empty": self.selects and not round.selected,
             "late": problems["late"],
             "no-quorum": wanted and not merged,
             "absent": problems["absent"],
@@ -104,9 +101,10 @@ class SynchronousMode(Mode):
         devices, notify = self.context.devices, self.context.machine.notify
         outliers = {index: f"its update was left out: {how}" for index, how in outcome.left_out.items()}
         failed = {index: result.problem for index, result in arrived.items() if result.problem}
-        late = {index: devices[index].lost or "it missed the deadline" for index in specs if index not in arrived}
+        missed = f"it missed the deadline of {self.resolved.deadline_s:g} s (timing.deadline)"
+        late = {index: devices[index].lost or missed for index in specs if index not in arrived}
         for index, cause in itertools.islice((late | outliers).items(), MOST_NAMED):
-            notify(f"Round {round.number}, {devices[index].name}: {cause}")
+            notify(f"Round {round.number + 1}, {devices[index].name}: {cause}")
         for index in arrived.keys() | outliers.keys():
             if not (error := failed.get(index) or outliers.get(index, "")).startswith(UNAVAILABLE):
                 devices[index].on_outcome(error)
@@ -123,10 +121,11 @@ class SynchronousMode(Mode):
         )
         return math.fsum(chosen), len(chosen) * fmean(offered or [0.0])
 
-    def _abort_on_repeated_failure(self, problems: list[str]) -> None:
-        """With simulated devices, rounds in which every training fails are a fault of the experiment."""
-        if problems:
-            self._failed_rounds = self._failed_rounds + 1 if all(problems) else 0
-        repeated = self._failed_rounds >= min(_MAX_FAILED_ROUNDS, self.resolved.config.rounds)
-        if repeated and not self.resolved.policy.real_devices:
-            raise Failed(f"Every training has failed for {self._failed_rounds} round(s): {problems[0]}")
+    def _count_failure(self, problems: list[str]) -> None:
+        """Rounds in which every training fails are a fault of the experiment, unless some real device is healthy."""
+        progress, devices = self.context.progress, self.context.devices
+        if errors := [problem for problem in problems if not problem.startswith(UNAVAILABLE)]:
+            progress.failed_rounds = progress.failed_rounds + 1 if all(errors) else 0
+        healthy = self.resolved.policy.real_devices and any(d.active and not d.failures for d in devices)
+        if errors and progress.failed_rounds >= _MAX_FAILED_ROUNDS and not healthy:
+            progress.failure = f"Every training has failed for {progress.failed_rounds} rounds: {errors[0]}"

@@ -67,6 +67,7 @@ class Mode(ABC):
     sleeps: ClassVar[bool] = True  # whether devices that are not needed disconnect
     selects: ClassVar[bool] = True  # whether the strategy chooses devices for each round
     counts_sleep: ClassVar[bool] = True  # whether Savazzi et al. count a round without work as sleep
+    has_global_model: ClassVar[bool] = True  # otherwise it gets one only as the run ends
     needs: ClassVar[tuple[str, ...]] = ()  # what each device's owner must allow
     runs_offline = False  # whether devices follow the published schedule while the coordinator is down
 

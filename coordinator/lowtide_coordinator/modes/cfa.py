@@ -27,6 +27,8 @@ class ConsensusAveraging(SynchronousMode):
     There is no parameter server. Devices evaluate their own models, and report the metrics and a sketch.
     """
 
+    has_global_model = False
+
     def __init__(self, context: ServerContext) -> None:
         super().__init__(context)
         self._config = records.unpack(self.resolved.config.mode_settings, ConsensusConfig)

@@ -1,50 +1,130 @@
-"""What a round could emit at most, on the estimates, for a run that has a carbon budget."""
+"""Ends a run before a round that could overrun its carbon budget."""
 
 import math
+from collections.abc import Iterable, Sequence
 
+from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.modes.base import Mode, Round, Transfer
+from lowtide_coordinator.storage.progress import BudgetState
 from lowtide_core.accounting import units
-from lowtide_core.accounting.cost import SLEEP_WATTS
+from lowtide_core.accounting.cost import SLEEP_WATTS, WorkSize
 from lowtide_core.grid.signal import Uncovered
+from lowtide_core.learning.workloads.base import CollectsData
 
-_CONTROL_BYTES = 6_000  # allowed for each device's check-ins that are not recorded yet
-_MARGIN = 1.02  # for packet headers
+_CONTROL_BYTES = 3_000  # allowed for each device's check-ins that are not recorded yet
+_FIRST_MARGIN = 1.3  # before any round has shown how good the forecasts are
+_MARGIN = 1.1  # over the worst of the latest rounds
+_REMEMBERED_ROUNDS = 8
 
 
-def worst_case_grams(mode: Mode, round: Round) -> float:
-    """The round itself, and all that devices have spent or will spend without having reported it yet.
+class Budget:
+    """Estimates a round, and what closing the run after it would take, with each part on the grid that it is on."""
 
-    Everything but training is priced at the highest intensity that the coordinator knows of for the round.
-    """
-    resolved, ledger, clock = mode.resolved, mode.context.ledger, mode.resolved.config.clock
-    active = [mode.context.devices[index] for index in round.active]
-    estimates = {d.device_index: grams for d in active if math.isfinite(grams := d.estimate(round.number))}
-    shared = {d.device_index: d.details.joules for d in active if d.details and d.details.joules > 0}
-    intensities = [grams / units.grams(shared[index], 1) for index, grams in estimates.items() if index in shared]
-    try:
-        intensities.append(resolved.accountant.intensity.signal.forecast(*clock.stretch(round.number)))
-    except Uncovered:
-        return math.inf
+    def __init__(self, mode: Mode) -> None:
+        self._mode, self._context, self._resolved = mode, mode.context, mode.resolved
 
-    control = [Transfer(index, "upload", _CONTROL_BYTES) for index in round.active]
-    control += [Transfer(index, "download", _CONTROL_BYTES // 4) for index in round.active]
-    transfers, joules = [*mode.transfers(round), *control], mode.server_joules(round)
-    powers = [power for index in round.active if (power := ledger.power_of(index))]
-    efficiency, pue = min((power.efficiency for power in powers), default=1.0), resolved.config.pue
-    joules += sum(ledger.link_of(index).whole_joules(way, size, pue, efficiency) for index, way, size in transfers)
-    if resolved.config.counts_sleep:
-        watts = max(SLEEP_WATTS, *(profile.sleep_watts for profile in resolved.profiles))
-        joules += watts * clock.round_s * sum(max(0, round.number + 1 - d.ledger.accounted_until) for d in active)
-    longest_s = max((device.details.seconds for device in active if device.details), default=0.0)
-    waiting_s = clock.round_s if clock.wall and not mode.sleeps else 2 * longest_s
-    watts = max([power.awake_watts for power in powers] or [profile.idle_watts for profile in resolved.profiles])
-    waking = len(mode.trainers(round)) * waiting_s * watts
-    ledger.note_transfers(transfers)
-    waking += ledger.round_s(longest_s) * sum(power.awake_watts for power in powers if power.wake_lock)
-    connecting = (*round.active, *mode.trainers(round))  # each once more, at the latest to report its last rows
-    waking += sum(ledger.link_of(index).connection_joules for index in connecting)
+    def refusal(self, round: Round, probed: Sequence[int] = ()) -> str:
+        """Why the round may not run, or nothing. `probed` have yet to evaluate the model for it."""
+        progress, ledger, budget = self._context.progress, self._context.ledger, self._resolved.experiment.stop.grams
+        if budget is None:
+            return ""
+        spent = progress.grams + sum(entry.grams or 0 for entry in ledger.unsaved if entry.boundary == "extra")
+        try:
+            estimated, closing = self._round_grams(round, probed), self._closing_grams(round)
+        except Uncovered as error:
+            return f"the budget of {budget:g} g cannot be kept without a forecast: {error}"
+        ratios = (last := progress.budget).ratios
+        if last.estimated:
+            ratios = (*ratios, (spent - last.spent) / last.estimated)[-_REMEMBERED_ROUNDS:]
+        progress.budget = BudgetState(ratios=ratios) if probed else BudgetState(spent, estimated, ratios)
+        needed = spent + (_MARGIN * max(1.0, *ratios) if ratios else _FIRST_MARGIN) * (estimated + closing)
+        return f"the next round could overrun the budget of {budget:g} g, with {needed:.3g} g" * (needed > budget)
 
-    highest = max(estimates.values(), default=0.0)
-    training = sum(estimates.get(index, highest) for index in mode.trainers(round)) / efficiency
-    unsaved = sum(entry.grams or 0 for entry in ledger.unsaved if entry.boundary == "extra")
-    return unsaved + _MARGIN * (training + units.grams(joules + waking / efficiency, max(intensities)))
+    def _round_grams(self, round: Round, probed: Sequence[int]) -> float:
+        mode, resolved, ledger, devices = self._mode, self._resolved, self._context.ledger, self._context.devices
+        size = resolved.workload.work_size(samples := self._context.registry.typical_samples())
+        collector = resolved.workload.optional(CollectsData)
+        trainings = 1 + (self._in_trainings(collector.collection_size(samples), size) if collector else 0)
+        work = [(index, trainings) for index in mode.trainers(round)]
+        work += [(index, self._in_trainings(size.forward_only(samples), size)) for index in probed]
+        highest = max((g for i in round.active if math.isfinite(g := devices[i].estimate(round.number))), default=0.0)
+        grams = units.grams(mode.server_joules(round), self._server_rate(round))
+        for index, amount in work:
+            estimate = devices[index].estimate(round.number)
+            grams += amount * (estimate if math.isfinite(estimate) else highest) / self._efficiency(index)
+
+        downloads = [Transfer(index, "download", resolved.codec.model_bytes) for index in probed]
+        ledger.note_transfers(transfers := [*mode.transfers(round), *downloads])
+        grams += self._traffic_grams(round, transfers)
+        at_work = {index for index, _ in work}
+        waking = {index for index in round.active if devices[index].until <= round.number + 1}
+        grams += self._check_in_grams(round, at_work | waking)
+
+        seconds = {d.device_index: d.details.seconds for d in devices if d.details and d.active}
+        typical_s = max(profile.cost(size).seconds for profile in resolved.profiles)
+        longest_s = trainings * max((seconds.get(index, typical_s) for index in at_work), default=0.0)
+        clock = resolved.config.clock
+        for index in round.active:
+            power, awake_s = ledger.power_of(index), 0.0
+            if power is not None and power.wake_lock:
+                awake_s = ledger.round_s(longest_s)
+            elif clock.wall and not mode.sleeps:
+                awake_s = clock.round_s
+            elif index in at_work or not mode.sleeps:  # it waits for the slowest, and then for the next round
+                awake_s = 1.2 * longest_s + 1
+            watts = power.awake_watts if power else max(profile.idle_watts for profile in resolved.profiles)
+            grams += units.grams(watts * awake_s / self._efficiency(index), self._rate(devices[index], round))
+        return grams
+
+    def _closing_grams(self, round: Round) -> float:
+        """Each device connects once more, and reports what it has not yet."""
+        resolved, devices = self._resolved, self._context.devices
+        grams = self._check_in_grams(round, round.active)
+        if resolved.config.counts_sleep:
+            watts = max(SLEEP_WATTS, *(profile.sleep_watts for profile in resolved.profiles))
+            for device in map(devices.__getitem__, round.active):
+                seconds = resolved.config.clock.round_s * max(0, round.number + 1 - device.ledger.accounted_until)
+                grams += units.grams(watts * seconds, self._rate(device, round))
+        return grams
+
+    def _check_in_grams(self, round: Round, indices: Iterable[int]) -> float:
+        grams = 0.0
+        for index in indices:
+            joules = self._context.ledger.link_of(index).connection_joules / self._efficiency(index)
+            control = Transfer(index, "upload", _CONTROL_BYTES), Transfer(index, "download", _CONTROL_BYTES // 4)
+            grams += units.grams(joules, self._rate(self._context.devices[index], round))
+            grams += self._traffic_grams(round, control)
+        return grams
+
+    def _traffic_grams(self, round: Round, transfers: Iterable[Transfer]) -> float:
+        grams, devices = 0.0, self._context.devices
+        for index, direction, size in transfers:
+            link, rate = self._context.ledger.link_of(index), self._rate(devices[index], round)
+            if direction == "download" and not link.receiver_pays:
+                rate = self._server_rate(round)
+            elif direction == "peer" and link.receiver_pays:  # it may go to any of the round's devices
+                rate = (rate + max(self._rate(devices[other], round) for other in (index, *round.selected))) / 2
+            joules = link.whole_joules(direction, size, self._resolved.config.pue, self._efficiency(index))
+            grams += units.grams(joules, rate)
+        return grams
+
+    def _rate(self, device: DeviceRecord, round: Round) -> float:
+        """The g/kWh that its estimate implies. All but a private device's work is priced on the server's grid."""
+        if device.details and device.details.joules and math.isfinite(grams := device.estimate(round.number)):
+            return grams / units.grams(device.details.joules, 1)
+        return self._server_rate(round)
+
+    def _server_rate(self, round: Round) -> float:
+        if math.isnan(rate := self._resolved.accountant.intensity.forecast(round.number)):
+            return self._resolved.accountant.intensity.signal.forecast(
+                *self._resolved.config.clock.stretch(round.number)
+            )
+        return rate
+
+    def _efficiency(self, device_index: int) -> float:
+        power = self._context.ledger.power_of(device_index)
+        return power.efficiency if power else 1.0
+
+    def _in_trainings(self, work: WorkSize, training: WorkSize) -> float:
+        costs = ((profile.cost(work).joules, profile.cost(training).joules) for profile in self._resolved.profiles)
+        return max((part / whole for part, whole in costs if part and whole), default=0.0)

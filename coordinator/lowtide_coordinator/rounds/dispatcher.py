@@ -19,7 +19,7 @@ from lowtide_core.runtime.payload import Payload
 
 _MAX_FETCH_BYTES = 64 << 20  # results in memory at once, so that it does not grow with the participants
 _MIN_FETCHES = 3
-_WAKING_S = 2.0
+WAKING_S = 2.0  # for a device that is due to answer
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class DeviceDispatcher:
         wanted = {index: spec for index, spec in specs.items() if index not in stored}
         if peers := {index for index, spec in wanted.items() if spec.with_peers}:
             manager.held_awake |= peers
-            yield from manager.wait_for(peers, lambda device: device.awake, self._awake_by(peers) + _WAKING_S)
+            yield from manager.wait_for(peers, lambda device: device.awake, self._awake_by(peers) + WAKING_S)
             manager.held_awake -= peers
         receivers: dict[ModelVersion, list[str]] = {}
         for index, spec in wanted.items():
@@ -189,7 +189,7 @@ class DeviceDispatcher:
 
     def _accept(self, device: DeviceRecord, result: TaskResult) -> None:
         if result.problem:
-            self._machine.notify(f"Round {result.round}, {device.name}: {result.problem}")
+            self._machine.notify(f"Round {result.round + 1}, {device.name}: {result.problem}")
         device.accept(result)
         self._release(device)
         self._arrived.append((device.device_index, result))

@@ -5,10 +5,12 @@ from lowtide_coordinator.devices.manager import DeviceManager
 from lowtide_coordinator.modes.base import Mode, ServerContext
 from lowtide_coordinator.rounds.pace import Pace
 from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_core.errors import Failed
 from lowtide_core.runtime import events
 from lowtide_core.runtime.coroutines import Coroutine, compute, wait
 
 _REMEMBERED_ACCURACIES = 16
+_NOTE_TIME_S = 5.0
 
 
 class RoundLoop:
@@ -21,12 +23,12 @@ class RoundLoop:
 
     def run(self) -> Coroutine[None]:
         context, progress = self._context, self._progress
-        for device in context.devices:
-            device.on_restart(self._port.now)
         if not progress.fleet_joined:
             yield from context.selector.wait_for_fleet()
         while not progress.ended:
             yield from self._run_round()
+            if progress.failure:
+                raise Failed(progress.failure)
         if not progress.released and progress.round > 0:
             yield from self._mode.finish(progress.round - 1)
             yield from compute(lambda: context.model.save(progress.round))
@@ -37,16 +39,25 @@ class RoundLoop:
     def _run_round(self) -> Coroutine[None]:
         context, port, following = self._context, self._port, self._progress.round + 1
         yield from wait(None, self._pace.opens_at(self._progress.round))
-        opened = port.now
+        opened, began = port.now, port.now - self._progress.open_s  # an interrupted round's time counts too
         self._pace.opened(opened)
-        if (record := (yield from self._mode.step())) is None:
+        noting = context.machine.scheduler.start(self._note_time(began))
+        record = yield from self._mode.step()
+        noting.cancel()
+        if record is None:
             return
+        yield from self._pace.settle(port)
         yield from compute(lambda: context.model.save(following))
         needed = context.dispatcher.commit()
-        self._commit(replace(record, seconds=port.now - opened))
+        self._commit(replace(record, seconds=port.now - began))
         self._pace.closed(port.now, port.now - max(opened, self._manager.last_arrival))
         needed |= {checkpoint_key(following), *self._mode.kept_blobs(following)}
         yield from compute(lambda: context.blobs.keep_only(needed))
+
+    def _note_time(self, began: float) -> Coroutine[None]:
+        while self._context.resolved.policy.real_time and not self._context.resolved.config.clock.wall:
+            yield from wait(None, self._port.now + _NOTE_TIME_S)
+            self._progress.open_s, self._progress.unsaved = self._port.now - began, True
 
     def _commit(self, record: RoundRecord) -> None:
         progress, experiment = self._progress, self._context.resolved.experiment
@@ -58,8 +69,10 @@ class RoundLoop:
         progress.ended = experiment.stop.target_reached(record.validation_loss, record.validation_accuracy)
         if progress.round == experiment.rounds:
             progress.ended = progress.ended or "all rounds were completed"
+        flags = dict.fromkeys((*record.flags, *(problem.flag for problem in progress.problems)))
+        self.unsaved.append(replace(record, flags=tuple(flags), problems=record.problems + progress.problems))
+        progress.open_s, progress.problems, progress.server_attempts, progress.waiting = 0.0, (), {}, ""
         progress.unsaved = True
-        self.unsaved.append(record)
 
     def _collect_ledgers(self) -> Coroutine[None]:
         """Waits for every device's last ledger rows. A sleeping device reports them when it next connects."""
@@ -68,12 +81,19 @@ class RoundLoop:
         for device in context.devices:
             if device.awake:
                 self._manager.instruct(device)
-        awaited = {device.device_index: device.due for device in context.devices if device.active}
+            elif device.name and resolved.policy.real_devices:
+                self._manager.wake(device)
+        awaited = {
+            device.device_index: device.due
+            for device in context.devices
+            if device.active or (device.awake and device.estimates)
+        }
         wake_by = self._port.now if resolved.config.clock.wall else max([self._port.now, *awaited.values()])
         yield from self._manager.wait_for(awaited, lambda d: d.participation == "finished", wake_by + resolved.grace_s)
         if not progress.finished:
             for device in context.devices:
-                if device.estimates is not None and device.participation != "finished":
+                if device.estimates is not None:
                     context.ledger.record_missing(device, progress.round, sleep=resolved.config.counts_sleep)
             context.ledger.record_traffic(max(0, progress.round - 1))
         progress.finished = progress.unsaved = True
+        context.selector.publish()

@@ -3,27 +3,35 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol
+
+from lowtide_core.runtime.coroutines import Coroutine, nothing
+from lowtide_core.runtime.port import Port
 
 _SHORTEST_SLEEP_S = 0.25  # below this, reconnecting costs more than staying
 
 
-class Pace(Protocol):
+class Pace:
     """Says when rounds open, and so how long a device may sleep."""
 
-    def opens_at(self, round: int) -> float: ...
+    def opens_at(self, round: int) -> float:
+        raise NotImplementedError
 
     def sleep_s(self, until: int, round: int, now: float) -> float:
         """How long to sleep so as to be back for `until`, or 0 to stay awake. `round` is the open one."""
+        raise NotImplementedError
 
     def opened(self, now: float) -> None: ...
+
+    def settle(self, port: Port) -> Coroutine[None]:
+        """Waits for whatever must end before the open round is committed."""
+        yield from nothing()
 
     def closed(self, now: float, working_s: float) -> None:
         """`working_s` leaves out the wait for sleeping devices, or oversleeping would feed on itself."""
 
 
 @dataclass(frozen=True)
-class FixedPace:
+class FixedPace(Pace):
     """Rounds open at set times: on the wall clock, and on a replay's virtual one."""
 
     origin: float
@@ -37,15 +45,9 @@ class FixedPace:
         seconds = self.opens_at(until) - self.margin_s - now
         return seconds if seconds >= _SHORTEST_SLEEP_S else 0.0
 
-    def opened(self, now: float) -> None:
-        """The times are set."""
-
-    def closed(self, now: float, working_s: float) -> None:
-        """The times are set."""
-
 
 @dataclass
-class FreePace:
+class FreePace(Pace):
     """Each round opens as soon as the last has closed. Devices wake early rather than late."""
 
     _recent_s: deque[float] = field(default_factory=lambda: deque(maxlen=8))

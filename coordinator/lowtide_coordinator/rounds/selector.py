@@ -1,14 +1,14 @@
 """Gets each round its devices: waits for their estimates, runs the strategy, and publishes the schedule."""
 
 import math
-from collections.abc import Callable
 
 from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.devices.manager import DeviceManager
 from lowtide_coordinator.devices.planner import Planner
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.modes.base import Round
-from lowtide_coordinator.rounds.dispatcher import Dispatcher, TaskSpec, gather
+from lowtide_coordinator.rounds.budget import Budget
+from lowtide_coordinator.rounds.dispatcher import WAKING_S, Dispatcher, TaskSpec, gather
 from lowtide_coordinator.selection.base import StrategyState
 from lowtide_core.errors import Failed
 from lowtide_core.grid.clock import parse_duration
@@ -16,7 +16,7 @@ from lowtide_core.limits import MAX_PACKET_BYTES
 from lowtide_core.protocol import topics, wire
 from lowtide_core.protocol.messages import PROBE, Message, Schedule, ScheduleTable, Task
 from lowtide_core.runtime import events
-from lowtide_core.runtime.coroutines import Coroutine, compute, wait
+from lowtide_core.runtime.coroutines import Coroutine, compute
 from lowtide_core.runtime.machine import Machine
 
 
@@ -40,15 +40,18 @@ class Selector:
         self._progress.fleet_joined, self._progress.unsaved = len(missing) < len(self._devices), True
         self.publish(with_table=True)
 
-    def open_round(self, worst_case_grams: Callable[[Round], float]) -> Coroutine[Round | None]:
+    def open_round(self, budget: Budget) -> Coroutine[Round | None]:
         """None if the round could overrun the carbon budget, which ends the run."""
-        progress, budget = self._progress, self._resolved.experiment.stop.grams
+        progress = self._progress
         if progress.selected is None:
             yield from self._wait_for_estimates()
+            if self._resolved.mode.selects:
+                yield from self._probe(budget)
+            if progress.ended:
+                return None
             selected, state = (yield from self._choose()) if self._resolved.mode.selects else ((), {})
-            progress.unsaved = True
-            if budget is not None and progress.grams + worst_case_grams(self._round(selected)) > budget:
-                progress.ended = f"the next round could overrun the budget of {budget:g} g"
+            progress.ended, progress.unsaved = budget.refusal(self._round(selected)), True
+            if progress.ended:
                 return None
             progress.selected, progress.strategy_state = selected, state
             for index in selected:
@@ -70,7 +73,7 @@ class Selector:
             names = tuple(device.name for device in self._devices) if rows else ()
             self._retain(topics.TABLE, ScheduleTable(progress.run, experiment.rounds, names, tuple(map(tuple, rows))))
         names = tuple(self._devices[index].name for index in progress.selected or ())
-        self._retain(topics.SCHEDULE, Schedule(progress.run, progress.round, names, bool(progress.ended)))
+        self._retain(topics.SCHEDULE, Schedule(progress.run, progress.round, names, progress.finished))
 
     def _wait_for_estimates(self) -> Coroutine[None]:
         """Those that this round needs, from enough devices to make a quorum."""
@@ -81,6 +84,11 @@ class Selector:
             return device.valid_until > self._progress.round or not device.active
 
         while True:
+            late = [device for device in devices if device.participation == "late" and device.awake]
+            for device in late:
+                manager.instruct(device)
+            if late:
+                yield from manager.wait_for([d.device_index for d in late], lambda d: d.active, port.now + WAKING_S)
             if behind := [device for device in devices if not is_ready(device)]:
                 for device in behind:
                     if device.awake:
@@ -94,19 +102,37 @@ class Selector:
             if all(device.problem for device in devices):
                 raise Failed(f"No device can take part. {devices[0].name}: {devices[0].problem}")
             self._machine.notify(f"Waiting for devices: {active} are present, and a round needs {needed}.")
-            while sum(device.active for device in devices) == active:
-                yield from wait(None, port.now + 0.5)
+            absent = [device.device_index for device in devices if not device.active]
+            yield from manager.wait_for(absent, lambda device: device.active, math.inf, spare=len(absent) - 1)
 
-    def _choose(self) -> Coroutine[tuple[tuple[int, ...], StrategyState]]:
-        fleet = self._planner.view()
-        if candidates := self._resolved.strategy.candidates(fleet) if fleet.available else ():
+    def _probe(self, budget: Budget) -> Coroutine[None]:
+        """Ends the run instead, if the budget leaves no room for the probes and the cheapest round after them."""
+        strategy, progress = self._resolved.strategy, self._progress
+        if not (strategy.probes and (fleet := self._planner.view()).available):
+            return
+        if candidates := tuple(map(int, strategy.candidates(fleet))):
+            cheapest = tuple(sorted(candidates, key=fleet.grams.__getitem__)[: fleet.per_round])
+            progress.ended, progress.unsaved = budget.refusal(self._round(cheapest), candidates), True
+        if candidates and not progress.ended:
             version = yield from compute(lambda: self._model.publish(fleet.round))
             probe = TaskSpec(Task(fleet.round, PROBE, version.payload.ref, scheduled=False), version)
-            probes = dict.fromkeys(map(int, candidates), probe)
+            probes = dict.fromkeys(candidates, probe)
             awake_by = yield from self._dispatcher.assign(probes)
             yield from gather(self._dispatcher, probes, awake_by + self._resolved.grace_s)
-            fleet = self._planner.view()
-        return self._planner.choose(fleet)
+
+    def _choose(self) -> Coroutine[tuple[tuple[int, ...], StrategyState]]:
+        """In a live run, a round that would be short waits for the sleepers that can fill it."""
+        resolved, now = self._resolved, self._machine.port.now
+        chosen = self._planner.choose(fleet := self._planner.view())
+        if not (resolved.policy.real_time and (sleepers := self._planner.missed_sleepers(fleet, chosen[0]))):
+            return chosen
+        for index in sleepers:
+            self._manager.wake(self._devices[index])
+        due = now if resolved.config.clock.wall else max(self._devices[index].due for index in sleepers)
+        self._manager.held_awake.update(sleepers)
+        yield from self._manager.wait_for(sleepers, lambda device: device.awake, max(now, due) + WAKING_S)
+        self._manager.held_awake.difference_update(sleepers)
+        return self._planner.choose(self._planner.view())
 
     def _round(self, selected: tuple[int, ...]) -> Round:
         active = [device.device_index for device in self._devices if device.active]

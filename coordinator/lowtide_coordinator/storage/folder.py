@@ -13,8 +13,9 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from lowtide_coordinator.aggregation.global_model import GlobalModel
+from lowtide_coordinator.aggregation.global_model import GlobalModel, checkpoint_key
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
+from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
 from lowtide_coordinator.storage.description import describe, differences, grid_hours
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
@@ -23,6 +24,7 @@ from lowtide_coordinator.storage.record import DATABASE, Description, Record
 from lowtide_coordinator.storage.status import LOCK
 from lowtide_coordinator.storage.store import Store
 from lowtide_coordinator.storage.summary import Summary, summarise
+from lowtide_coordinator.storage.untrained import why_untrained
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.files import write_atomically
 from lowtide_core.locks import locked
@@ -40,13 +42,15 @@ class RunFolder:
         if store.format == 1:
             upgrade_blobs(self.blobs, resolved.workload.spec)
             upgrade_tables(store.database, "main")
+        if (round := store.progress().round) and checkpoint_key(round) not in self.blobs.keys():  # noqa: SIM118
+            raise Refused(f"{self.scratch} does not hold the model of this unfinished run. {INCOMPLETE_COPY}")
         if (stored := store.description()).accounting != resolved.config.accounting:  # a run never mixes two
             resolved = prepare(dataclasses.replace(resolved.experiment, accounting=stored.accounting), resolved.policy)
         if stored.format == 1:
             resolved = with_format_1_scaling(resolved)
         self.resolved = resolved.started_at(stored.clock_start, foresight=stored.format == 1)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
-        store.set_value("stopped", "")
+        store.resume()
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)
         self._write_json("experiment.json", store.description())
@@ -58,11 +62,26 @@ class RunFolder:
             self._rounds_file.append(round)
             self._note_time()
 
+    def shift_clock(self, seconds: float, note: str) -> None:
+        """Moves round 0 on the wall clock, so that each round keeps its place when that clock is corrected."""
+        stored, foresight = self.store.description(), self.resolved.config.clock.foresight
+        stored = dataclasses.replace(stored, clock_start=stored.clock_start + seconds, notes=[*stored.notes, note])
+        self.resolved = self.resolved.started_at(stored.clock_start, foresight=foresight)
+        self.store.set_description(stored)
+        self.store.set_value("grid_hours", grid_hours(self.resolved))
+        self._write_json("experiment.json", stored)
+
     def finish(self, model: GlobalModel) -> Summary:
+        if not self.store.can_resume():
+            raise Failed(why_untrained(self.store.rounds(), self.store.progress().ended))
         if state := self.resolved.workload.export(model.output):
             content = safetensors.numpy.save(state)
             write_atomically(self.path / "model.safetensors", content, durable=True)
             self.store.set_value("model_sha256", hashlib.sha256(content).hexdigest())
+            if not self.resolved.mode.has_global_model:  # its rounds score the devices' models, and not this one
+                test, _ = model.evaluate(self.store.progress().round - 1)
+                if "accuracy" in test:
+                    self.store.set_value("model_accuracy", test["accuracy"])
         self._export()
         summary = dataclasses.replace(summarise(self.store), status="finished")
         self._write_json("summary.json", summary)
@@ -74,7 +93,7 @@ class RunFolder:
         """Writes out what the record holds of a run that is ending early. It can be resumed."""
         cancelled = isinstance(error, KeyboardInterrupt)
         cause = str(error) if isinstance(error, Failed | Refused) else repr(error)
-        self.store.flush()
+        self.store.suspend()
         self.store.set_value("cause", "it was stopped by Ctrl-C or a signal" if cancelled else cause)
         self.store.set_value("stopped", "cancelled" if cancelled else "failed")
         self._export()
@@ -112,7 +131,7 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
                 for stale in path.glob(f"{DATABASE}*"):
                     stale.unlink()
                 Store.create(database, description, secrets.token_hex(4))
-            with Store(database, resumable=resumable) as store:
+            with Store(database, resumable=resumable, by_round=not resolved.policy.real_time) as store:
                 folder = RunFolder(path, resolved, store)
                 try:
                     yield folder
@@ -134,6 +153,13 @@ def is_finished(path: Path) -> bool:
             return bool(record.value("exported"))
     except Refused:
         return False
+
+
+def has_ended(path: Path) -> bool:
+    """Whether there is a run that cannot go on."""
+    with contextlib.suppress(Refused), Record.open(path) as record:
+        return not record.can_resume()
+    return False
 
 
 def _check_same(path: Path, description: Description) -> bool:

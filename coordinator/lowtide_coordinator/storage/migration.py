@@ -8,10 +8,10 @@ from typing import Any, Literal, cast
 
 import safetensors.numpy
 
+from lowtide_coordinator.accounting.cursor import LedgerCursor
 from lowtide_coordinator.aggregation.global_model import checkpoint_key, pack_checkpoint
 from lowtide_coordinator.config.experiment import ServerRatios
 from lowtide_coordinator.config.resolved import ResolvedExperiment
-from lowtide_coordinator.devices.record import LedgerCursor
 from lowtide_core import format_1
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.learning.workloads import open_workload

@@ -4,8 +4,17 @@ from dataclasses import dataclass, field
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.selection.base import StrategyState
-from lowtide_coordinator.storage.flags import DeviceProblem
+from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_core.accounting.ledger import Entry
+
+
+@dataclass(frozen=True)
+class BudgetState:
+    """How far the rounds' grams have been from their estimates, in a run that has a carbon budget."""
+
+    spent: float = 0.0  # when the latest round was estimated
+    estimated: float = 0.0  # for that round
+    ratios: tuple[float, ...] = ()  # of actual to estimated grams, in the latest rounds
 
 
 @dataclass
@@ -25,9 +34,23 @@ class Progress:
     released: bool = False  # the final model is stored, and devices are told to send their last ledger rows
     finished: bool = False
     waiting: str = ""  # for whom, once a wait has grown long
+    failed_rounds: int = 0  # the latest, in a row, in which every training failed
+    budget: BudgetState = field(default_factory=BudgetState)
+    # These are of the open round.
+    open_s: float = 0.0  # for how long it had run when that was last noted
+    problems: tuple[DeviceProblem, ...] = ()  # that came to light outside the mode
+    server_attempts: dict[str, int] = field(default_factory=dict)  # by the row's device and detail
 
     assigned_round: int = field(init=False, default=-1)  # the latest whose tasks have been assigned
+    failure: str = field(init=False, default="")  # stops the run once the open round is committed
     unsaved: bool = field(init=False, default=True)
+
+    def add_problem(self, problem: DeviceProblem) -> bool:
+        """False if the round has it already, or has as many under its flag as are named."""
+        alike = [known.device for known in self.problems if known.flag == problem.flag]
+        if added := problem.device not in alike and len(alike) < MOST_NAMED:
+            self.problems, self.unsaved = (*self.problems, problem), True
+        return added
 
 
 @dataclass(frozen=True)

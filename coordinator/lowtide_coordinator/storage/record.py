@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -28,14 +29,14 @@ DATABASE = "run.sqlite"
 Status: TypeAlias = Literal["finished", "unfinished", "cancelled", "failed"]
 
 _BY_ROUND = """
-SELECT round, total(grams) FILTER (WHERE activity = 'training'), total(grams) FILTER (WHERE boundary = 'extra'),
+SELECT min(round, ?), total(grams) FILTER (WHERE activity = 'training'), total(grams) FILTER (WHERE boundary = 'extra'),
        total(bytes) FILTER (WHERE activity = 'upload'), total(bytes) FILTER (WHERE activity = 'download'),
        total(bytes) FILTER (WHERE activity = 'peer')
-FROM ledger WHERE round >= ? AND round < ? GROUP BY round
+FROM ledger WHERE round >= ? AND round < ? GROUP BY 1
 """
 _BY_ORIGIN = """
 SELECT activity, source, meter, covers, note, boundary, count(*), sum(grams), total(joules), total(seconds)
-FROM ledger GROUP BY 1, 2, 3, 4, 5, 6
+FROM ledger WHERE round < ? GROUP BY 1, 2, 3, 4, 5, 6
 """
 _BY_DEVICE = f"""
 SELECT device, total(joules), total(seconds) FILTER (WHERE activity IN {COMPUTING})
@@ -161,6 +162,11 @@ class Record:
             return stopped, self.value("cause")
         return "unfinished", self.progress().waiting
 
+    def can_resume(self) -> bool:
+        """False once it has finished, or has come to its end with nothing trained."""
+        untrained = self.progress().finished and not any(round.merged for round in self.rounds())
+        return not (self.value("exported") or untrained)
+
     def devices(self) -> list[DeviceRecord]:
         rows = self.database.execute("SELECT record FROM devices ORDER BY device_index")
         return [records.unpack(record, DeviceRecord) for (record,) in rows]
@@ -180,12 +186,15 @@ class Record:
         return float(self.database.execute("SELECT total(grams) FROM ledger WHERE boundary = 'extra'").fetchone()[0])
 
     def totals_by_round(self, first: int, end: int) -> list[RoundTotals]:
-        rows = self.database.execute(_BY_ROUND, (first, end))
+        """What was spent on a round that never ran, such as probes, counts in the last one that did."""
+        progress = self.progress()
+        last = max(0, progress.round - 1) if progress.ended else end
+        rows = self.database.execute(_BY_ROUND, (last, first, end + (last < end)))
         found = {round: RoundTotals(training, total, *map(int, sizes)) for round, training, total, *sizes in rows}
         return [found.get(round, RoundTotals()) for round in range(first, end)]
 
-    def totals_by_origin(self) -> list[OriginTotals]:
-        return [OriginTotals(*row) for row in self.database.execute(_BY_ORIGIN)]
+    def totals_by_origin(self, before_round: float = math.inf) -> list[OriginTotals]:
+        return [OriginTotals(*row) for row in self.database.execute(_BY_ORIGIN, (before_round,))]
 
     def device_totals(self) -> defaultdict[str, DeviceTotals]:
         return defaultdict(

@@ -17,18 +17,19 @@ CREATE TABLE ledger ({", ".join(COLUMNS)});
 CREATE INDEX ledger_by_round ON ledger (round);
 PRAGMA user_version = {FORMAT};
 """
+_AWAITED = "the run stopped before the device reported this work. Resuming it collects the figure"
 _INSERT_ENTRY = f"INSERT INTO ledger VALUES ({', '.join('?' * len(COLUMNS))})"
 
 
 class Store(Record):
     """Writes a run's record. Each batch of changes is one transaction, so a round commits whole or not at all."""
 
-    def __init__(self, path: Path, *, resumable: bool) -> None:
-        """One that need not be resumed writes only as rounds commit, and its devices only at the end."""
+    def __init__(self, path: Path, *, resumable: bool, by_round: bool = False) -> None:
+        """`by_round` writes only as rounds commit. One that need not be resumed writes its devices only at the end."""
         super().__init__(sqlite3.connect(path))
         self.database.execute("PRAGMA journal_mode = WAL")
         self.database.execute(f"PRAGMA synchronous = {'NORMAL' if resumable else 'OFF'}")
-        self._resumable = resumable
+        self._resumable, self._by_round = resumable, by_round
         self._devices: dict[int, DeviceRecord] = {}
         self._entries: list[Entry] = []
 
@@ -52,7 +53,7 @@ class Store(Record):
             self._devices[device.device_index] = device
         self._entries += changes.entries
         finished = changes.progress is not None and changes.progress.finished
-        if not (self._resumable or changes.rounds or finished):
+        if self._by_round and not (changes.rounds or finished):
             return
         with self.database as database:
             self._write_pending(with_devices=self._resumable or finished)
@@ -63,11 +64,26 @@ class Store(Record):
         if changes.rounds and self._resumable:  # on the disk, before the last round's model is deleted
             self.database.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
-    def flush(self) -> None:
-        """Writes what a store that need not be resumed has held back."""
-        if not self._resumable:
-            with self.database:
+    def suspend(self) -> None:
+        """Makes the ledger of a run that is stopping whole: work that no device has reported yet is unknown."""
+        with self.database:
+            if not self._resumable:
                 self._write_pending(with_devices=True)
+            if not self.progress().finished:
+                rows = (
+                    dataclasses.replace(row, note=_AWAITED)
+                    for device in self.devices()
+                    for row in device.unreported_rows()
+                )
+                self.database.executemany(_INSERT_ENTRY, map(as_row, rows))
+
+    def resume(self) -> None:
+        with self.database:
+            self.database.execute("DELETE FROM ledger WHERE note = ?", (_AWAITED,))
+        self.set_value("stopped", "")
+
+    def set_description(self, description: Description) -> None:
+        self.set_value("description", json.dumps(dataclasses.asdict(description)))
 
     def _write_pending(self, *, with_devices: bool) -> None:
         entries, self._entries = self._entries, []

@@ -165,7 +165,7 @@ def test_the_cut_stays_within_the_sun_and_the_run_says_when_none_does(tmp_path):
     run_experiment(tiny(settings | {"fleet.profiles": ["pixel-5"]}), DRY_RUN, tmp_path / "run", observer, 1)
     assert column(tmp_path / "run", "cut") == [4, 2, 1, 1]
     assert [row["flags"] for row in read_csv(tmp_path / "run" / "rounds.csv")] == ["", "", "", "no-cut-complies"]
-    assert any("Round 3: no cut complies" in notice for notice in notices)
+    assert any("Round 4: no cut complies" in notice for notice in notices)
     assert "No cut complied" in section(read_run(tmp_path / "run")).paragraphs[1]
 
 
@@ -249,8 +249,8 @@ def test_a_restart_in_mid_training_starts_it_again_and_both_attempts_are_recorde
     struck.run(until=lambda: any(request.step == 3 for request in requests(struck, protocol.BATCH)))
     struck.crash(victim, downtime_s=1)
     assert np.array_equal(struck.run().model, calm.model)
-    rows = [e.activity for e in struck.store.ledger() if (e.round, e.device) == (0, "device-0")]
-    assert (rows.count("training"), rows.count("server")) == (2, 2)
+    rows = [e for e in struck.store.ledger() if (e.round, e.device) == (0, "device-0")]
+    assert [[e.attempt for e in rows if e.activity == activity] for activity in ("training", "server")] == [[0, 1]] * 2
 
 
 def test_a_stored_tail_outlasts_the_coordinator(world):

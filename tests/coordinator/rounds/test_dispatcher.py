@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lowtide_coordinator.modes.fa_d import DeepSleepAveraging
+from lowtide_coordinator.rounds.budget import Budget
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core.protocol import topics
 from tests.support.simulation import World
@@ -16,7 +17,7 @@ def run_one_round(folder, collect, silent_until_s):
     class Impatient(DeepSleepAveraging):
         def step(self):
             dispatcher, began = self.context.dispatcher, self.context.machine.port.now
-            round = yield from self.context.selector.open_round(lambda _: 0.0)
+            round = yield from self.context.selector.open_round(Budget(self))
             world.blocked = lambda publish, _: publish.topic == topics.up("device-0") and world.bus.now < silent_until_s
             yield from dispatcher.assign((yield from self.tasks(round)))
             yield from collect(dispatcher, began, world)

@@ -1,0 +1,43 @@
+"""Says whom a live run is waiting for, and notices devices that do not wake."""
+
+from collections.abc import Sequence
+
+from lowtide_coordinator.devices.manager import DeviceManager
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.modes.base import ServerContext
+from lowtide_core.runtime.coroutines import Coroutine, wait
+
+_EVERY_S = 5.0
+_FIRST_NOTICE_S = 30.0  # and again each time that the wait has doubled
+_MOST_NAMED = 5
+
+
+def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Coroutine[None]:
+    """`waking_s` is how long after its lease a device may take to connect."""
+    machine, progress = context.machine, context.progress
+    round, since, notice_after_s = progress.round, machine.port.now, _FIRST_NOTICE_S
+    while True:
+        yield from wait(None, machine.port.now + _EVERY_S)
+        now = machine.port.now
+        for device in context.devices:
+            overdue = device.name and not (device.awake or device.lost) and now > device.due + _EVERY_S + waking_s
+            if overdue and device.participation not in ("joining", "finished"):
+                device.on_lost("it did not come back when it was due")
+                manager.changed(device)
+        awaited = [context.devices[index] for index in sorted(manager.awaited())]
+        if progress.round != round or not awaited:
+            round, since, notice_after_s, awaited = progress.round, now - _EVERY_S * bool(awaited), _FIRST_NOTICE_S, []
+        if (waiting := _describe(awaited, progress.round)) != progress.waiting:
+            progress.waiting, progress.unsaved = waiting, True
+        if now - since >= notice_after_s:
+            machine.notify(f"After {now - since:.0f} s, still waiting for {waiting}.")
+            notice_after_s *= 2
+
+
+def _describe(devices: Sequence[DeviceRecord], round: int) -> str:
+    def state(device: DeviceRecord) -> str:
+        return device.trouble[:120] or ("it has not joined" if device.estimates is None else device.status(round))
+
+    named = [f"{device.name or 'a device not yet enrolled'} ({state(device)})" for device in devices[:_MOST_NAMED]]
+    more = f" and {len(devices) - _MOST_NAMED} more" * (len(devices) > _MOST_NAMED)
+    return ", ".join(named) + more

@@ -1,0 +1,51 @@
+"""The whole of a replay between two rounds. It resumes from there exactly as if it had never stopped."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from device_agent.runtime.agent import Agent
+from device_agent.runtime.state import AgentState
+from lowtide_coordinator.server import Coordinator, Snapshot
+from lowtide_core.protocol import records
+from lowtide_core.protocol.messages import RunConfig
+from lowtide_core.runtime.blob_store import FolderBlobStore
+
+
+@dataclass
+class ReplaySnapshot:
+    """The virtual time, the coordinator's memory, and each agent's state without the run's config."""
+
+    now: float = 0.0
+    coordinator: Snapshot | None = None
+    agents: dict[str, bytes] = field(default_factory=dict)
+
+    def update(self, coordinator: Coordinator, agents: Mapping[str, Agent]) -> None:
+        for name, agent in agents.items():
+            if agent.port.now >= self.now:  # the others have had no event since
+                plain = records.unstructure(agent.snapshot())
+                del plain["run"]["config"]
+                self.agents[name] = records.pack(plain)
+        self.now, self.coordinator = coordinator.port.now, coordinator.snapshot()
+
+    def state_of(self, name: str, config: RunConfig) -> AgentState:
+        plain = records.parse(self.agents[name])
+        plain["run"]["config"] = records.unstructure(config)
+        return records.structure(plain, AgentState)
+
+
+class Snapshots:
+    """Holds the snapshot from which each round opens. Save one before the round before it is committed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._blobs = FolderBlobStore(folder)
+
+    def load(self, round: int) -> ReplaySnapshot | None:
+        with contextlib.suppress(KeyError):
+            return records.unpack(self._blobs.get(str(round)), ReplaySnapshot)
+        return None
+
+    def save(self, round: int, snapshot: ReplaySnapshot) -> None:
+        self._blobs.put(str(round), records.pack(snapshot), durable=True)
+        self._blobs.keep_only({str(round - 1), str(round)})
