@@ -9,7 +9,7 @@ from device_agent.meters.support.phone import Phone
 from device_agent.meters.support.system import excerpt
 from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import Refused, require
-from lowtide_profiles.batterystats import COVERS, check_volts, parse_dump, parse_uid
+from lowtide_profiles.batterystats import COVERS, ImpossibleCharge, check_volts, parse_dump, parse_uid
 
 _PYTHON_APPS = ("ru.iiec.pydroid3", "com.termux")
 _PLUG_BACK = ("dumpsys", "battery", "reset")
@@ -116,6 +116,8 @@ class Adb(Meter):
         try:
             dump = parse_dump(text)
             mah = dump.charge_of(self._uid).own_mah
+        except ImpossibleCharge as error:
+            raise Unreadable(f"The phone's battery statistics cannot be right. {error}") from None
         except Refused:  # its message names other apps, which must not leave the phone in a ledger's note
             raise Unreadable(f"The phone's battery statistics hold no charge for UID {self._uid}.") from None
         seconds = ended - began

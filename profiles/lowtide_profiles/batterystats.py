@@ -3,21 +3,34 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lowtide_core.errors import Refused, require
 
 COVERS = "one app without the screen, as Android attributes it"
 MAX_DUMP_BYTES = 64 << 20
+SERVICE_HEADING = "DUMP OF SERVICE batterystats"
 
 _PERIOD = "Statistics since last charge"
 _SECTION = "Estimated power use"
 _NUMBER = r"-?\d{1,12}(?:[.,]\d+)?(?:[eE]-\d+)?"
 _LABEL = r"-?\d{1,10}|u(\d{1,4})_?(ai|a|s|i)(\d{1,5})"
-_UID_ROW = re.compile(rf"(?:Uid|UID)\s+(?P<label>{_LABEL}):\s+(?P<mah>{_NUMBER})(?P<rest>\s.*|)")
+_ROW_START = rf"(?:Uid|UID)\s+(?P<label>{_LABEL})\b"
+_UID_ROW = re.compile(  # the figure may be followed by details, but not by another unit
+    rf"{_ROW_START}(?: ?\([^()]*\))?:\s+(?P<mah>{_NUMBER})(?: ?mAh)?(?P<rest>\s++(?![mu]?(?:Ah?|Wh?|J)\b|[%\d]).*|)"
+)
+_DETAILS = re.compile(rf"^[ \t]*(?P<label>{_LABEL}):[ \t]*$|Total cpu time:(?P<times>[^\np]{{1,80}})", re.MULTILINE)
+_OTHER_SERVICE = re.compile(r"^DUMP OF SERVICE (?!batterystats)|^-{6} ", re.MULTILINE)
 _CHECKIN_ROW = re.compile(r'^"?\d+"?([,;\t]) ?"?-?\d+"?\1 ?"?[ilcu]"?\1', re.MULTILINE)
 _FIRST_APP_ID = {"a": 10_000, "s": 0, "i": 99_000, "ai": 90_000}
 _UNIT_S = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+# A phone's slowest core draws some 10 mA when busy. Vendors with a placeholder power profile report 0.1.
+_LEAST_CPU_MA = 1.0
+_LEAST_CPU_S = 1.0  # Android reads CPU times once a second, so less may have no charge yet
+
+
+class ImpossibleCharge(Refused):
+    """A charge that the dump's own CPU time rules out. Its message names no other app."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Charge:
     mah: float
     screen_mah: float | None = None  # the part of `mah` that is the screen's; older layouts leave it out
     cpu_mah: float | None = None
+    cpu_s: float | None = None
 
     @property
     def own_mah(self) -> float:
@@ -42,8 +56,19 @@ class Dump:
     capacity_mah: float | None = None
     volts: float | None = None  # the first in its history
     packages: dict[str, int] = field(default_factory=dict)  # the checkin form alone names them
+    unread: dict[int | None, str] = field(default_factory=dict)  # rows of an unknown form, by UID if they show one
 
     def charge_of(self, uid: int) -> Charge:
+        if uid not in self.charges and (row := self.unread.get(uid) or (not self.charges and self.unread.get(None))):
+            raise Refused(
+                f"Its rows have a layout that Lowtide does not know: {row[:120]!r}. "
+                "Save the checkin form instead, with `adb shell dumpsys batterystats -c`."
+            )
+        require(
+            self.charges or not self.on_battery_s,
+            f"It shows {self.on_battery_s or 0:g} s on battery, but no app's charge under '{_SECTION}'. The file "
+            "may be cut short, or the phone may lack a power profile. Save the whole dump, or use another meter.",
+        )
         require(
             self.charges,
             "It holds no measurement. Android counts only while it is on battery: unplug the phone, or run "
@@ -55,7 +80,14 @@ class Dump:
                 f"It has no row for UID {uid}: that is another app's, or the app did not run. The UIDs that used most "
                 f"are {', '.join(map(str, most))}; `adb shell pm list packages -U` gives each app's."
             )
-        return self.charges[uid]
+        charge = self.charges[uid]
+        cpu_s, mah = charge.cpu_s or 0, charge.own_mah if charge.cpu_mah is None else charge.cpu_mah
+        if cpu_s >= _LEAST_CPU_S and mah * 3600 / cpu_s < _LEAST_CPU_MA:
+            raise ImpossibleCharge(
+                f"It gives UID {uid} {mah:g} mAh for {cpu_s:g} s of CPU time, which is too little for any processor. "
+                "This phone's power profile is missing or a placeholder, as on an emulator. Use another meter."
+            )
+        return charge
 
 
 def dump_text(raw: bytes) -> str:
@@ -80,6 +112,9 @@ def check_volts(volts: float) -> float:
 
 
 def parse_dump(text: str) -> Dump:
+    if (start := text.find(SERVICE_HEADING)) >= 0:  # a bug report, which holds every service's dump
+        end = _OTHER_SERVICE.search(text, start)
+        text = text[start : end.start() if end else None]
     if _SECTION not in text and (row := _CHECKIN_ROW.search(text)):
         return _parse_checkin(text, row[1])
     periods = {_on_battery_s(period) for period in text.split(_PERIOD)[1:]}
@@ -87,26 +122,52 @@ def parse_dump(text: str) -> Dump:
     is_whole = bool(periods) or "Battery History" in text or "Time on battery" in text
     _, heading, section = text.partition(_SECTION)
     loose_rows = "" if is_whole else text  # they may have been copied out without their heading
-    charges = dict(_charges(section.partition("\n")[2] if heading else loose_rows))
+    charges, unread = _charges(section.partition("\n")[2] if heading else loose_rows)
+    for uid, cpu_s in _cpu_times(section or loose_rows):
+        if uid in charges:
+            charges[uid] = replace(charges[uid], cpu_s=cpu_s)
     if not heading and not is_whole and not charges:
         raise Refused("It is not a batterystats dump. Save one with `adb shell dumpsys batterystats > dump.txt`.")
     capacity = re.search(rf"Capacity: ({_NUMBER})", section)
     on_battery_s = periods.pop() if periods else _on_battery_s(text)
-    return Dump(charges, on_battery_s, _number(capacity[1]) if capacity else None, _volts(text))
+    return Dump(charges, on_battery_s, _number(capacity[1]) if capacity else None, _volts(text), unread=unread)
 
 
-def _charges(section: str) -> Iterator[tuple[int, Charge]]:
-    """Up to the next heading. Empty lines mark nothing, since a copy often gains one after every row."""
+def _charges(section: str) -> tuple[dict[int, Charge], dict[int | None, str]]:
+    """The rows up to the next heading, and those of an unknown form.
+
+    Empty lines mark nothing, since a copy often gains one after every row.
+    """
+    charges: dict[int, Charge] = {}
+    unread: dict[int | None, str] = {}
     lines = [line for line in map(str.strip, section.split("\n")) if line]
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
-        if line.endswith(":"):
-            return
-        row = _UID_ROW.fullmatch(line)
-        if row is not None and "packets" not in line:
-            parts = row["rest"].partition("Including smearing")[0]  # what follows is not the app's own
-            if "=" not in parts and re.match(r"[\w:]+=", following):  # the newest layout
-                parts = following
-            yield parse_uid(row["label"]), Charge(_number(row["mah"]), _part("screen", parts), _part("cpu", parts))
+        if not line.lower().startswith("uid") and line.endswith(":"):
+            break
+        if not line.lower().startswith("uid") or "packets" in line:
+            continue
+        if (row := _UID_ROW.fullmatch(line)) is None:
+            start = re.match(_ROW_START, line)
+            unread.setdefault(parse_uid(start["label"]) if start else None, line)
+            continue
+        parts = row["rest"].partition("Including smearing")[0]  # what follows is not the app's own
+        if "=" not in parts and re.match(r"[\w:]+=", following):  # the newest layout
+            parts = following
+        cpu_time = re.search(rf"(?<![\w:])cpu={_NUMBER} \(([^()]{{1,60}})\)", parts)
+        figures = _part("screen", parts), _part("cpu", parts), _seconds(cpu_time[1]) if cpu_time else None
+        charges[parse_uid(row["label"])] = Charge(_number(row["mah"]), *figures)
+    return charges, unread
+
+
+def _cpu_times(text: str) -> Iterator[tuple[int, float]]:
+    """From each UID's own section, further down."""
+    uid = None
+    for found in _DETAILS.finditer(text):
+        if found["label"]:
+            uid = parse_uid(found["label"])
+        elif uid is not None and (seconds := _seconds(found["times"])):
+            yield uid, seconds
+            uid = None
 
 
 def _part(name: str, parts: str) -> float | None:
@@ -116,8 +177,13 @@ def _part(name: str, parts: str) -> float | None:
 
 def _on_battery_s(text: str) -> float | None:
     found = re.search(r"Time on battery:([^(\n]{1,60})", text)
-    split_config = re.findall(r"(\d+)(ms|[dhms])", found[1]) if found else []
-    return sum(int(count) * _UNIT_S[unit] for count, unit in split_config) if split_config else None
+    return _seconds(found[1]) if found else None
+
+
+def _seconds(text: str) -> float | None:
+    """The sum of all the parts of durations such as 1m 2s 500ms."""
+    parts = re.findall(r"(\d+)(ms|[dhms])", text)
+    return sum(int(count) * _UNIT_S[unit] for count, unit in parts) if parts else None
 
 
 def _volts(text: str) -> float | None:
@@ -132,6 +198,7 @@ def _number(text: str) -> float:
 def _parse_checkin(text: str, delimiter: str) -> Dump:
     charges: dict[int, Charge] = {}
     packages: dict[str, int] = {}
+    cpu_s: dict[int, float] = {}
     on_battery_s = capacity_mah = None
     includes_screen = False
     lines = (line.rstrip(f"{delimiter} ") for line in text.split("\n") if _CHECKIN_ROW.match(line))
@@ -146,11 +213,14 @@ def _parse_checkin(text: str, delimiter: str) -> Dump:
                     on_battery_s = int(milliseconds) / 1000
                 case [_, "l", "pws", capacity, *_]:
                     capacity_mah = _number(capacity) if re.fullmatch(_NUMBER, capacity) else None
+                case [uid, "l", "cpu", user_ms, system_ms, *_]:
+                    cpu_s[int(uid)] = (int(user_ms) + int(system_ms)) / 1000
                 case [uid, "l", "pwi", "uid", *figures] if figures:
                     charge = _checkin_charge(figures, includes_screen)
                     require(charges.setdefault(int(uid), charge) == charge, f"UID {uid} has two charges")
-    except (ValueError, csv.Error) as error:
+    except (ValueError, OverflowError, csv.Error) as error:
         raise Refused(f"A checkin row cannot be read ({error}). Save one dump, as adb prints it.") from error
+    charges = {uid: replace(charge, cpu_s=cpu_s.get(uid)) for uid, charge in charges.items()}
     return Dump(charges, on_battery_s, capacity_mah, _volts(text), packages)
 
 

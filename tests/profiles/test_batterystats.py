@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import pytest
 from hypothesis import given, strategies as st
 
@@ -23,10 +26,12 @@ Statistics since last charge:
 LAYOUTS = {
     "totals": "Uid u0a123: 2.50",
     "decimal comma": "Uid u0a123: 2,50",
+    "package and unit": "UID u0a123 (com.termux): 2.50 mAh ( cpu=2.50 )",
     "smearing": "Uid u0a123: 2.50 ( cpu=2.00 wifi=0.500 ) Including smearing: 30.0 ( screen=20.0 proportional=7.50 )",
     "one line": "UID u0a123: 4.00 fg: 1.00 ( screen=1.50 (2s 1ms) cpu=2.00 (1s) cpu:fg=1.00 reattributed=-9.8 )",
     "several lines": "UID u0a123: 4.00 fg: 1.00 (3s)\n screen=1.50 cpu=2.00\n (on battery, screen on) screen=1.00",
 }
+DETAILS = "  1000:\n    Total cpu time: u=1s s=0ms\n  u0a123:\n    Total cpu time: u=7m 50s 500ms s=10s 0ms\n"
 CHECKIN = "9,0,i,vers,{}\n9,0,i,uid,10123,com.termux\n9,h,0,Bl=99,Bv=4000\n9,0,l,pwi,scrn,7\n9,10123,l,pwi,uid,{}\n"
 CHECKINS = {
     "android 5": CHECKIN.format("14,122,LMY,LMY", "2,50"),
@@ -81,6 +86,13 @@ def test_a_checkin_dump_knows_its_packages_and_a_given_voltage_wins(tmp_path):
         (CHECKINS["android 5"] + CHECKINS["android 15"], {}, "two charges"),
         (CHECKIN.format("36,214,A,A", "nan"), {}, "'nan' is no charge"),
         (CHECKIN.format("36,214,A,A", ",0,1.50,9"), {}, "'' is no charge"),
+        (DUMP.format(rows="UID u0a123: 0.00041 ( cpu=0.00041 (8m 0s 0ms) )"), {}, "for 480 s of CPU time"),
+        (DUMP.format(rows="Uid u0a123: 0.01") + DETAILS, {}, "0.01 mAh for 480.5 s of CPU time"),
+        (CHECKIN.format("36,214,A,A", "0.002,0,0,0") + "9,10123,l,cpu,50000,10000,0", {}, "60 s of CPU time"),
+        (DUMP.format(rows="UID u0a123 = 2.50"), {}, "layout that Lowtide does not know: 'UID u0a123 = 2.50'"),
+        (DUMP.format(rows="UID u0a123: 2.50 J"), {}, "layout that Lowtide does not know"),
+        (DUMP.partition("  Estimated")[0], {}, "62.5 s on battery, but no app's charge"),
+        ("PK\3\4 and no more", {}, "cannot be unpacked"),
         ("error: no devices/emulators found", {}, "not a batterystats dump"),
         ("", {}, "not a batterystats dump"),
     ],
@@ -88,6 +100,17 @@ def test_a_checkin_dump_knows_its_packages_and_a_given_voltage_wins(tmp_path):
 def test_a_dump_without_an_answer_is_refused_with_the_cause(tmp_path, text, options, message):
     with pytest.raises(Refused, match=message):
         imported(tmp_path, text.encode(), **options)
+
+
+@pytest.mark.parametrize("limit", [1000, 1 << 20])
+def test_a_zipped_bug_report_gives_the_charge_in_its_battery_section(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(importing, "MAX_DUMP_BYTES", limit)
+    other = "DUMP OF SERVICE other:\n volt=9000\n" + TEXTS["totals"].replace("1m 2s", "9m").replace("2.50", "7")
+    report = f"== dumpstate: 2024\n{other * 9}DUMP OF SERVICE batterystats:\n{TEXTS['totals']}{DETAILS}{other}"
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("version.txt", "2.0")
+        archive.writestr("bugreport-pixel-2024.txt", report)
+    assert imported(tmp_path, packed.getvalue()).joules == 36
 
 
 def test_a_dump_over_the_limit_is_refused(tmp_path, monkeypatch):
