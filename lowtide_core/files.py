@@ -1,5 +1,6 @@
 """Reading users' text files, and writes that a kill or a full disk cannot leave half done."""
 
+import math
 import os
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import platformdirs
 
 from lowtide_core.errors import Refused, require
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors, spreadsheets and PowerShell write
+# What PowerShell, editors and spreadsheets write. The first that fits is taken: UTF-8 also fits Windows-1252.
+_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 
 
 def cache_folder() -> Path:
@@ -25,9 +27,9 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 def decode_text(content: bytes, origin: object) -> str:
     import charset_normalizer
 
-    if (text := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
-        raise Refused(f"{origin} is not a text file. Save it as plain text or CSV, in UTF-8.")
-    return str(text)
+    fits = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    require(fits, f"{origin} is not a text file. Save it as plain text or CSV, in UTF-8.")
+    return str(min(fits, key=lambda text: _ENCODINGS.index(text.encoding)))
 
 
 def partial_of(path: Path) -> Path:

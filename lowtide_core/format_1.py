@@ -1,8 +1,10 @@
 """What the coordinator and the agent both need to read the records and blobs that release 0.1.0 stored."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
+from lowtide_core.grid.spec import LEGACY
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.messages import PROBE, SEND_DATA, SEND_MODEL, TRAIN
@@ -41,6 +43,22 @@ _FREE_KEYS = ("memory", "figures", "attempts")  # maps whose keys are not fields
 _TASK_KINDS = {"probe": PROBE, "upload": SEND_DATA, "hand-over": SEND_MODEL}
 _RENAMED_BLOBS = {"letter-": "peer-", "share": "partition"}
 _RENAMED_ARRAYS = {"memory-": "state-", "server-memory-": "server-state-", "tail-": "server-half-"}
+_TRACE_KEYS = {"fleet": ("grids",), "server": ("grid",), "split": ("production", "demand_response")}
+
+
+def mark_traces(experiment: dict[str, Any]) -> dict[str, Any]:
+    """The experiment, with its trace files to be read as release 0.1.0 read them: in UTC, unless they say otherwise."""
+    return experiment | {
+        name: experiment[name] | {key: mark_trace(experiment[name].get(key)) for key in keys}
+        for name, keys in _TRACE_KEYS.items()
+    }
+
+
+def mark_trace(source: Any) -> Any:
+    """Of sources whose paths are absolute, which no zone, service or constant is."""
+    if isinstance(source, list):
+        return list(map(mark_trace, source))
+    return source.removesuffix(LEGACY) + LEGACY if isinstance(source, str) and Path(source).is_absolute() else source
 
 
 def upgrade_fields(plain: Any) -> Any:

@@ -21,7 +21,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import fmean, quantiles
 
-from lowtide_core.grid.readers.intensity import unit_factor
+from lowtide_core.grid.readers.units import unit_factor
 from lowtide_profiles import typical
 
 YEAR = 2024

@@ -8,15 +8,18 @@ from pathlib import Path
 from device_agent.availability.hours import open_availability
 from device_agent.config import attachments
 from device_agent.config.device_config import DeviceConfig
-from device_agent.config.join_file import JoinFile, parse_hours
+from device_agent.config.join_file import FIRST_RELEASE, JoinFile, parse_hours
 from device_agent.energy.metered import open_estimator
 from lowtide_core.errors import require
 from lowtide_core.file_ref import FileRef, map_files
+from lowtide_core.format_1 import mark_trace
 from lowtide_core.grid.clock import time_zone
 from lowtide_core.learning.settings import OwnFiles
 from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_profiles.grids import home_time_zone, open_signal
 from lowtide_profiles.library import load_profile
+
+_TRACES = ("grid", "production", "demand_response")
 
 
 def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping[str, str]) -> JoinFile:
@@ -26,7 +29,9 @@ def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping
 
     def anchor(key: str, ref: FileRef, text: str) -> str:
         attached = text.startswith(f"{key}/") and (unpacked / key).is_dir()
-        return ref.anchor(text, Path.cwd() if key in overrides else unpacked if attached else folder.resolve())
+        text = ref.anchor(text, Path.cwd() if key in overrides else unpacked if attached else folder.resolve())
+        is_old_trace = join.release == FIRST_RELEASE and key in _TRACES and key not in overrides
+        return str(mark_trace(text)) if is_old_trace else text
 
     return JoinFile(**map_files({**vars(join), **overrides, "attached": {}}, JoinFile, anchor))
 

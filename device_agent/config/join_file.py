@@ -9,6 +9,7 @@ from typing import Literal
 
 import platformdirs
 
+from lowtide_core import __version__
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import CodeOrName, DataPath, TraceFile
 from lowtide_core.grid.clock import time_zone
@@ -22,6 +23,7 @@ from lowtide_profiles.links import load_link
 from lowtide_profiles.typical import WORLD
 
 FORMAT = 1
+FIRST_RELEASE = "0.1.0"  # whose join files name no release
 MAX_JOIN_FILE_BYTES = 64 << 20
 SUSPEND_METHODS = ("never", "rtcwake", "wakealarm")
 
@@ -56,6 +58,7 @@ class JoinFile:
     share_data: bool = False
     share_activations: bool = False
     suspend: str = "never"
+    release: str = __version__  # that wrote it
     attached: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # see attachments.py
 
     def __post_init__(self) -> None:
@@ -113,7 +116,7 @@ def read_join_file(path: Path) -> JoinFile:
             table[key] = str(table[key])
     if isinstance(table.get("hours"), list):
         table["hours"] = ",".join(map(str, table["hours"]))
-    join = parse_file(table, JoinFile, FORMAT, path)
+    join = parse_file({"release": FIRST_RELEASE} | table, JoinFile, FORMAT, path)
     try:
         trusting(join.authority)
     except (ssl.SSLError, TypeError, ValueError):

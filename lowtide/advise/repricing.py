@@ -24,6 +24,7 @@ from lowtide_core.accounting.ledger import COMMUNICATION, CONNECTION, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
+from lowtide_core.format_1 import mark_traces
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.runtime.policy import POLICIES
 from lowtide_core.settings import TomlTable, merged, parse_table
@@ -72,6 +73,7 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
         finished = bool(record.value("exported"))
     require(rounds and devices, f"The run in {folder} has no committed round yet.")
     table: TomlTable = description.experiment | {"accounting": description.accounting}
+    table = mark_traces(table) if description.format == 1 else table
     if table["clock"]["start"] == "wall":
         table["clock"] = table["clock"] | {"start": datetime.fromtimestamp(description.clock_start, UTC).isoformat()}
     if description.accounting == "savazzi":

@@ -10,6 +10,7 @@ from lowtide.comparison.grid import Grid, Point
 from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
 from lowtide.comparison.local import run_here, warm_context
 from lowtide.comparison.manifest import FORMAT, MANIFEST, Cell, ComparisonManifest, read_manifest, write_manifest
+from lowtide.config.legacy import with_legacy_traces
 from lowtide.runner.processes import usable_cores
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
@@ -127,7 +128,7 @@ def _check_cells(grid: Grid, policy: RunPolicy, out: Path, failed_before: set[st
         folder, setting = out / point.folder, replace(point, seed=0).folder
         begun, finished = (folder / DATABASE).exists(), is_finished(folder)
         try:
-            experiment = grid.experiment(point)
+            experiment = with_legacy_traces(grid.experiment(point)) if accounting else grid.experiment(point)
             job = CellJob(replace(experiment, accounting=experiment.accounting or accounting), policy, folder)
             wanted = job.describe() if begun or setting not in sound else None
         except Exception as error:  # a user's data set can raise anything

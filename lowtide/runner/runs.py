@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 from device_agent.meters.support.factory import open_meter
+from lowtide.config.legacy import as_begun
 from lowtide.runner.handle import Observer, open_run
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import prepare
@@ -30,7 +31,7 @@ def run_experiment(
     else:
         from lowtide.simulation.replay import replay as drive
     with fewer_collections():
-        resolved = prepare(experiment, policy)
+        resolved = prepare(as_begun(experiment, out), policy)
     if experiment.fleet.meter is not None:
         open_meter(experiment.fleet.meter)  # one that does not work is refused before the folder is made
     return open_run(resolved, out, observer, functools.partial(drive, workers=workers))

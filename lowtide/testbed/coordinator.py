@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from lowtide.config.defaults import resolve
 from lowtide.config.experiment_file import read_settings
+from lowtide.config.legacy import as_begun
 from lowtide.runner.handle import Observer, RunHandle, open_run
 from lowtide.runner.live import coordinate
 from lowtide.runner.runs import default_folder
@@ -50,7 +51,7 @@ def run_on_testbed(
         experiment, out, grid = _find_begun_run(testbed, source, table, out) or _new_run(testbed, source, table, out)
         if grid is not None:
             observer.notice(f"The server's grid is {grid}. The setting server.grid names another.")
-        return open_run(_prepare(testbed, experiment), out, observer, drive), out
+        return open_run(_prepare(testbed, as_begun(experiment, out)), out, observer, drive), out
 
 
 class _Run(NamedTuple):

@@ -1,12 +1,16 @@
 import glob
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias, get_args
 
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.grid.signal import Basis
+
+PeriodSide: TypeAlias = Literal["start", "end"]
+LEGACY = "#legacy"  # follows each trace that a run or a join file of release 0.1.0 names
 
 # The options that are one word, as the field and the value that each sets.
 _FLAGS: dict[str, tuple[str, object]] = {
@@ -19,13 +23,16 @@ _FLAGS: dict[str, tuple[str, object]] = {
     "month-first": ("day_first", False),
     "decimal-comma": ("decimal_mark", ","),
     "decimal-point": ("decimal_mark", "."),
+    LEGACY[1:]: ("legacy", True),
 }
-_KEYS = ("column", "forecast", "scale", "tz", "unit")
+_KEYS = ("column", "forecast", "scale", "times", "tz", "unit", "year")
 
 
 @dataclass(frozen=True)
 class SignalSpec:
     """A parsed `NAME#OPTION#OPTION...`, as in `zones.csv#AU-NSW#day-first`. An option that is not given is None."""
+
+    OF_ANY_TABLE: ClassVar = ("column", "more_names", "tz", "day_first", "decimal_mark", "legacy")
 
     name: str  # a path, a pattern of paths, a zone, a service or a number
     column: str | None = None  # or the zone, in a file that has a row for each time and zone
@@ -37,6 +44,10 @@ class SignalSpec:
     tz: str | None = None
     day_first: bool | None = None
     decimal_mark: Literal[",", "."] | None = None
+    more_names: tuple[str, ...] | None = None  # after `column`, as in `generation.csv#DE#Solar`
+    times: PeriodSide | None = None  # whether a row's one time starts or ends its period
+    year: int | None = None  # for a file that has only months and days
+    legacy: bool | None = None  # what the file leaves open is assumed, as release 0.1.0 did
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -46,12 +57,15 @@ class SignalSpec:
         options: dict[str, Any] = {}
         for word in filter(None, map(str.strip, parts[length:])):
             field, value = _option(word)
-            require(
-                options.setdefault(field, value) == value,
-                f"In '{text}', '#{word}' contradicts an earlier option. A word that is no option names a column; "
-                f"the options are {', '.join([*_FLAGS, *(f'{key}=' for key in _KEYS)])}.",
-            )
+            if options.setdefault(field, value) != value:
+                require(field == "column", f"In '{text}', '#{word}' contradicts an earlier option.")
+                options["more_names"] = (*options.get("more_names", ()), value)
         return cls("#".join(parts[:length]), **options)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The words that are no option. Each names a column, or chooses rows."""
+        return (self.column, *(self.more_names or ())) if self.column else ()
 
     def files(self) -> list[Path]:
         """The file of that name, or else those that match it as a pattern."""
@@ -85,6 +99,10 @@ def _option(word: str) -> tuple[str, object]:
             scale = math.nan
         require(0 < scale < math.inf, f"'#scale=' takes a number above 0, not '{value}'.")
         return key, scale
+    if key == "year":
+        require(re.fullmatch(r"(19[7-9]|2\d\d)\d", value), f"'#year=' takes a year such as 2024, not '{value}'.")
+        return key, int(value)
+    require(key != "times" or value in get_args(PeriodSide), f"'#times=' takes start or end, not '{value}'.")
     return key, value.replace("\\", "/") if key == "tz" else value  # Windows turns slashes round in a path
 
 

@@ -19,6 +19,7 @@ from lowtide_core import __version__
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
+from lowtide_core.format_1 import mark_traces
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import POLICIES, RunKind
 from lowtide_core.settings import as_table
@@ -63,7 +64,8 @@ def differences(stored: Description, wanted: Description) -> list[str]:
 
 def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunKind) -> list[str]:
     """A key that only the newer experiment has came with an upgrade, and is no difference."""
-    before, after = dict(_flatten(stored.experiment)), dict(_flatten(experiment))
+    tables = stored.experiment, experiment
+    before, after = (dict(_flatten(mark_traces(table) if stored.format == 1 else table)) for table in tables)
     if stored.accounting == "savazzi":  # there, to set a ratio to its default changes nothing
         for settings, (key, default) in itertools.product((before, after), ServerRatios()._asdict().items()):
             settings[f"server.{key}"] = default if (value := settings.get(f"server.{key}")) is None else value

@@ -4,19 +4,27 @@ import re
 from pathlib import Path
 
 from lowtide_core.errors import Refused, require
-from lowtide_core.grid.readers.intensity import PLAUSIBLE_GRAMS_PER_KWH, stated_factor, unit_factor
+from lowtide_core.grid.readers.numbers import is_missing_cell
 from lowtide_core.grid.readers.sheet import Sheet
-from lowtide_core.grid.readers.table import words
+from lowtide_core.grid.readers.table import spaced, words
+from lowtide_core.grid.readers.units import PLAUSIBLE_GRAMS_PER_KWH, mentions_unit, stated_factor, unit_factor
 from lowtide_core.grid.series import Readings, Series
 from lowtide_core.grid.signal import Basis
 
 _CARBON = re.compile(r"carbon|co2|intensity|emission|\b([am]oer|ci)\b")
-_PLAIN = re.compile(r"(actual|forecast|value|marginal|average|direct|lca|life ?cycle)s?")
+_PLAIN = re.compile(r"(actual|forecast|value|rating|marginal|average|direct|lca|life ?cycle)s?")
 _SOMETHING_ELSE = re.compile(r"%|\b(percent\w*|share|free|low carbon|renewable|index|price|rank|estimat\w+)\b")
+_OTHER_QUANTITY = re.compile(
+    r"\b(demand|load|generation|production|consumption|power|energy|output|wind|solar|pv|temp|temperature|cost"
+    r"|eur|usd|gbp|aud|voltage|frequency|irradiance|ghi)\b"
+)
+_AMOUNT = re.compile(r"\b(emissions?|emitted|total)\b")
+_RATE = re.compile(r"intensit|\b(rate|factor|specific|marginal|average|[am]oer)")
 _HAS_DIGIT = re.compile(r"\d")
 _FORECAST = re.compile(r"\b(forecast|predict)\w*")
 _MARGINAL = re.compile(r"\b(marginal|moer)\b")
 _WATTTIME = re.compile(r"\b([am]oer|point time)\b")
+_MOST_POUNDS_PER_KWH = 4.0  # above any power station's
 _BASES: dict[Basis, re.Pattern[str]] = {
     "direct": re.compile(r"\bdirect\b"),
     "lifecycle": re.compile(r"\b(lca|life ?cycle)\b"),
@@ -29,9 +37,11 @@ def read_intensities(sheet: Sheet) -> Readings:
     candidates = _candidates(sheet, keys)
     forecasts = [column for column in candidates if _FORECAST.search(keys[column])]
     actuals = [column for column in candidates if column not in forecasts]
-    column = sheet.find(source.column) if source.column else sheet.only(actuals or forecasts)
-    if not source.column and _SOMETHING_ELSE.search(keys[column]):
-        raise Refused(f"{sheet.table.file} has no column of carbon intensity, only '{sheet.name(column)}'.")
+    if (column := sheet.chosen()) is None:
+        if candidates and all(_is_something_else(sheet, column) for column in candidates):
+            names = ", ".join(f"'{sheet.name(column)}'" for column in candidates[:10])
+            raise Refused(f"{sheet.table.file} has no column of carbon intensity, only {names}.")
+        column = sheet.only(actuals or forecasts)
     if source.forecast not in (None, "actual", "yesterday"):
         forecasts = [sheet.find(source.forecast or "")]
     elif source.forecast or column in forecasts:
@@ -44,7 +54,7 @@ def read_intensities(sheet: Sheet) -> Readings:
         "Name one with #forecast=COLUMN.",
     )
 
-    notes = list(sheet.notes)
+    notes = list(sheet.periods.notes)
     regional = "north scotland" in keys
     from_neso = regional or ("index" in keys and any("actual" in key for key in keys))
     if regional or _FORECAST.search(keys[column]):
@@ -67,17 +77,28 @@ def read_intensities(sheet: Sheet) -> Readings:
 
 
 def _candidates(sheet: Sheet, keys: list[str]) -> list[int]:
-    others = [column for column in sheet.numeric if not _SOMETHING_ELSE.search(keys[column])]
-    # An intensity column that is empty or spoilt still counts, so that a neighbour is never read in its place.
+    others = [column for column in sheet.numeric if not _is_something_else(sheet, column)]
     named = [
         column
         for column, key in enumerate(keys)
-        if (_CARBON.search(key) or stated_factor(key) or _PLAIN.fullmatch(key))
-        and not _SOMETHING_ELSE.search(key)
+        if (_CARBON.search(key) or stated_factor(sheet.name(column)) or _PLAIN.fullmatch(key))
+        and not _is_something_else(sheet, column)
         and column not in sheet.table.time_columns
-        and (_basis(key) or "actual" in key or any(map(_HAS_DIGIT.search, sheet.table.column(column))))
     ]
-    columns = named if any(not _FORECAST.search(keys[column]) for column in named) else others or sheet.numeric
+    # An intensity column that is empty or spoilt still counts, so that a neighbour is never read in its place.
+    filled = [
+        column
+        for column in named
+        if _basis(keys[column]) or "actual" in keys[column] or any(map(_HAS_DIGIT.search, sheet.table.column(column)))
+    ]
+    if all(_FORECAST.search(keys[column]) for column in filled):
+        filled += [
+            column
+            for column in named
+            if column not in filled
+            and (stated_factor(sheet.name(column)) or all(map(is_missing_cell, sheet.table.column(column))))
+        ]
+    columns = filled if any(not _FORECAST.search(keys[column]) for column in filled) else others or sheet.numeric
     basis, marginal = sheet.source.basis or "direct", sheet.source.marginal
     if any(_basis(keys[column]) == basis for column in columns):
         columns = [
@@ -94,20 +115,53 @@ def _basis(key: str) -> Basis | None:
     return next((basis for basis, mark in _BASES.items() if mark.search(key)), None)
 
 
+def _is_something_else(sheet: Sheet, column: int) -> bool:
+    """Whether its name shows another quantity than an intensity: a share, a price, a power, tonnes an hour."""
+    name = sheet.name(column)
+    if _SOMETHING_ELSE.search(words(name)):
+        return True
+    if stated_factor(name) or _RATE.search(words(name)) or sheet.source.unit:
+        return False
+    return mentions_unit(name) or bool(_OTHER_QUANTITY.search(words(spaced(name))) and not _CARBON.search(words(name)))
+
+
+def _factor(sheet: Sheet, column: int) -> float | None:
+    """What turns the column into g/kWh, if its unit is stated anywhere."""
+    if sheet.source.unit:
+        return unit_factor(sheet.source.unit)
+    for text in sheet.unit_texts(column):
+        if factor := stated_factor(text):
+            return factor
+        require(
+            sheet.source.scale or not (mentions_unit(text) or "%" in text),
+            f"'{sheet.name(column)}' in {sheet.table.file} is not in a known unit of carbon intensity, such as g/kWh "
+            f"or lb/MWh{'' if text == sheet.name(column) else f': it is in {text!r}'}. "
+            "If it is an intensity, add its unit to the file's name, as in #unit=kg/MWh.",
+        )
+    in_remarks = set(filter(None, map(stated_factor, sheet.table.remarks.splitlines())))
+    require(len(in_remarks) <= 1, f"The notes in {sheet.table.file} give several units. Add #unit= to the file's name.")
+    return next(iter(in_remarks), None)
+
+
 def _series(sheet: Sheet, keys: list[str], column: int, main: int) -> Series:
-    file, unit = sheet.table.file, sheet.source.unit
-    factor = unit_factor(unit) if unit else stated_factor(keys[column]) or stated_factor(keys[main])
-    if factor is None and (cell := next((c for c, key in enumerate(keys) if key in ("unit", "units")), None)):
-        factor = unit_factor(sheet.table.rows[0].cells[cell])
+    file, source = sheet.table.file, sheet.source
+    factor = _factor(sheet, column) or _factor(sheet, main)
     unstated = f"{file} does not state the unit of '{sheet.name(column)}'"
     require(
-        factor or not (_WATTTIME.search(keys[column]) or "point time" in keys),
+        factor or not (_WATTTIME.search(keys[column]) or sheet.layout.provider == "WattTime"),
         f"{unstated}, and WattTime's own is lb/MWh. Add #unit=lb/MWh or #unit=g/kWh to the file's name.",
     )
     label = file if column == main else f"The forecast in {file}"
+    name, settled = words(spaced(sheet.name(main))), factor or source.scale or source.legacy
+    require(
+        settled or not _AMOUNT.search(name) or _RATE.search(name),
+        f"{unstated}, which may be an amount and not an intensity. If it is an intensity, add #unit=g/kWh or its "
+        "own unit to the file's name.",
+    )
     series = sheet.series(column, label, factor or 1.0, PLAUSIBLE_GRAMS_PER_KWH)
     require(
-        factor or sheet.source.scale or series.values.max() >= 1.5 or not (series.values % 1).any(),
-        f"{unstated}, and its values look like kg/kWh. Add #unit=kg/kWh or #unit=g/kWh to the file's name.",
+        settled or series.values.max() >= _MOST_POUNDS_PER_KWH or not (series.values % 1).any(),
+        f"{unstated}, and its values look like kg/kWh or lb/kWh. Add #unit=kg/kWh, #unit=lb/kWh or #unit=g/kWh to "
+        "the file's name.",
     )
     return series

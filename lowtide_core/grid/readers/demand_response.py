@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.readers.numbers import read_numbers
 from lowtide_core.grid.readers.sheet import read_sheet, read_text
 from lowtide_core.grid.readers.table import words
 from lowtide_core.grid.readers.timestamps import BadCell
+from lowtide_core.grid.readers.units import power_unit
 from lowtide_core.grid.spec import SignalSpec
 
 _PERCENT = "e-2"  # takes the sign's place, so that 60% reads as a number
@@ -34,7 +37,7 @@ def required_share(schedule: Iterable[Reduction], spans: list[tuple[float, float
 def read_schedule(source: str) -> list[Reduction]:
     """Rows of start, end and share. `source` is a path with the options of a grid's, as in `dr.csv#tz=UTC`."""
     parsed = SignalSpec.parse(source)
-    parsed.allow_only("column", "tz", "day_first", "decimal_mark", kind="a demand-response schedule")
+    parsed.allow_only(*SignalSpec.OF_ANY_TABLE, kind="a demand-response schedule")
     path = Path(parsed.name)
     text = read_text(path)[1]
     if text.strip() and not re.search(r"\d", text):  # the headings alone: nothing is scheduled
@@ -43,25 +46,27 @@ def read_schedule(source: str) -> list[Reduction]:
         sheet = read_sheet(path.name, re.sub(r"(?<=\d)[ \xa0]?%", _PERCENT, text), parsed)
     except Refused as error:  # its example is of a grid's trace
         raise Refused(f"{str(error).partition(' A trace is')[0]} {_FORM}") from None
-    table = sheet.table
+    table, periods = sheet.table, sheet.periods
+    require(periods.has_both, f"{path.name} does not say when its windows end. {_FORM}")
+    periods.require_real(table, np.full(len(table.rows), True))
     require(
-        len(table.time_columns) > 1 and {"to", "end", "ending", "until"} & set(words(" ".join(table.names)).split()),
-        f"{path.name} does not say when its windows end. {_FORM}",
-    )
-    require(
-        not sheet.notes,
-        f"The windows in {path.name} could be misread: {'; '.join(sheet.notes)}. Write times like "
+        not periods.notes,
+        f"The windows in {path.name} could be misread: {'; '.join(periods.notes)}. Write times like "
         "2024-01-02T17:00+01:00, or add an option such as #tz=Europe/Berlin or #day-first to the file's name.",
     )
     named = [column for column in sheet.numeric if re.search("reduc|share", words(table.names[column]))]
     column = sheet.find(sheet.source.column) if sheet.source.column else sheet.only(named or sheet.numeric)
+    require(
+        power_unit(sheet.name(column)) is None,
+        f"'{sheet.name(column)}' in {path.name} is a power or an energy, and a reduction is a share. {_FORM}",
+    )
     cells, in_percent = table.column(column), re.search("%|percent", words(table.names[column]))
     try:
         figures = read_numbers(cells, parsed.decimal_mark, semicolons=table.separator == ";")
     except BadCell as error:
         raise Refused(f"{path.name}, line {table.rows[error.index].line}: the reduction {error}") from None
     schedule = []
-    for row, start, end, cell, figure in zip(table.rows, sheet.starts, sheet.ends, cells, figures, strict=True):
+    for row, start, end, cell, figure in zip(table.rows, periods.starts, periods.ends, cells, figures, strict=True):
         share = figure / 100 if in_percent and not cell.endswith(_PERCENT) else figure
         require(
             not math.isnan(share) and 0 <= share <= 1,

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 
 from lowtide_core.grid.readers.timestamps import BadCell
 
-_MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none"})
+_MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "n/e", "nd"})
 _NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d+)?")
 _WELL_FORMED = {
     mark: re.compile(rf"[+-]?(?:\d*|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{mark}]\d*)?(?:e[+-]?\d+)?")
     for mark, group in (".,", ",.")
 }
+
+
+def is_missing_cell(text: str) -> bool:
+    return _tidy(text) in _MISSING
 
 
 def is_number_cell(text: str) -> bool:
@@ -57,4 +61,4 @@ def _decimal_mark(cells: dict[int, str], semicolons: bool) -> str:
 def _tidy(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    return re.sub(r"(?<=\d)[ '](?=\d{3}\b)", "", text.lower())
+    return re.sub(r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}\b)", "", text.lower())

@@ -1,40 +1,41 @@
-import contextlib
+"""A table of timed rows, from which a column is read as a series."""
+
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.files import decode_text, read_bytes
+from lowtide_core.grid.readers.layouts import Layout, layout_of
 from lowtide_core.grid.readers.numbers import is_number_cell, read_numbers
-from lowtide_core.grid.readers.table import CsvTable, read_table, words
-from lowtide_core.grid.readers.timestamps import BadCell, read_moments, read_zone, to_instants
-from lowtide_core.grid.series import Series, usual_periods
+from lowtide_core.grid.readers.periods import Periods, blaming, read_periods
+from lowtide_core.grid.readers.table import HOUR_NAME, CsvTable, read_table, spaced, words
+from lowtide_core.grid.readers.timestamps import BadCell
+from lowtide_core.grid.series import Series
 from lowtide_core.grid.signal import format_time
 from lowtide_core.grid.spec import SignalSpec
 
 MAX_TRACE_BYTES = 64 << 20
 
-_ZONE_NAMES = ("zone id", "zone key", "zonekey", "zone", "region", "region id", "regionid", "shortname", "ba")
-_END = re.compile(r"\b(to|end|ending|until)\b")
-_ASIDE = re.compile(r"updated|created|generated|issued|published")
-_ZONE_IN_NAME = re.compile(
-    r"(?:Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific|US)/[\w/-]+"
-    r"|(?i:(?<![a-z])(?:utc|gmt)(?: ?[+-]\d\d?(?::?\d\d)?)?(?![a-z]))"
-)
-_LOCAL = re.compile(r"\b(local|[a-z]{1,2}[sd]t|[cew]es?t|pt|et)\b")
-_NOT_ZONES = re.compile(r"\b(last|cost|post|test|list)\b")
-_TZ_CURE = "Add the time zone to the file's name, such as #tz=Europe/Berlin or #tz=UTC."
+_ZONE_NAMES: tuple[str, ...] = ("zoneid", "zonekey", "zone", "region", "regionid", "shortname", "ba")
+_ZONE_NAMES += ("pricearea", "biddingzone", "balancingauthority", "area", "location", "country")
+_DATE_PARTS = ("year", "month", "day", "minute")
+_NOT_TEXT = {
+    b"PK\3\4": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"PAR1": "a Parquet file. Save it as CSV",
+}
 
 
 def read_text(path: Path) -> tuple[bytes, str]:
     content = read_bytes(path, MAX_TRACE_BYTES)
+    for opening, what in _NOT_TEXT.items():
+        require(not content.startswith(opening), f"{path} is {what}.")
     return content, decode_text(content, path)
 
 
@@ -43,11 +44,10 @@ class Sheet:
     """A table whose rows have been given their periods, so that any column can be read as a series."""
 
     table: CsvTable
-    source: SignalSpec  # without its column, if that chose the rows of a zone
+    source: SignalSpec  # without the names that chose rows
+    layout: Layout
     zone: str | None
-    starts: NDArray[np.float64]
-    ends: NDArray[np.float64]
-    notes: tuple[str, ...]  # what was assumed
+    periods: Periods
 
     @functools.cached_property
     def numeric(self) -> list[int]:
@@ -58,13 +58,19 @@ class Sheet:
             index
             for index, name in enumerate(names)
             if index not in self.table.time_columns
-            and words(name) not in (*_ZONE_NAMES, "hour")
+            and _squashed(name) not in (*_ZONE_NAMES, *_DATE_PARTS)
+            and not HOUR_NAME.fullmatch(words(spaced(name)))
             and any(is_number_cell(row.cells[index]) for row in probed)
         ]
         return [index for index in columns if names[index]] or columns
 
     def name(self, column: int) -> str:
         return self.table.names[column] or f"column {column + 1}"
+
+    def chosen(self) -> int | None:
+        """The column that the source names, or else the one that the provider's layout does."""
+        wanted = self.source.column or self.layout.column
+        return self.find(wanted) if wanted else None
 
     def find(self, wanted: str) -> int:
         """The column of that name, or the only one whose name has those words."""
@@ -84,121 +90,81 @@ class Sheet:
         )
         return columns[0]
 
+    def unit_texts(self, column: int) -> list[str]:
+        """Where the column's unit may be stated, the nearest first: its name, a column of units, a legend."""
+        table, name = self.table, self.table.names[column]
+        units = sorted(set(table.column_named("unit") or table.column_named("units") or ()) - {""})
+        require(len(units) <= 1, f"{table.file} mixes the units {', '.join(units[:5])}. Keep the rows of one.")
+        usual = self.layout.unit if words(name) == self.layout.column else None
+        in_remarks = re.findall(r"(?i)\b(?:units?|values in|figures in)\b\W+([^,;\n]{1,60})", table.remarks)
+        return [text for text in (name, *units, table.legend(name), usual, *in_remarks[:1]) if text]
+
     def series(self, column: int, label: str, factor: float, bounds: tuple[float, float]) -> Series:
         """The column times `factor`. Empty cells are gaps, and a value outside `bounds` is refused."""
-        table, texts = self.table, self.table.column(column)
-        with _blaming(table, texts):
+        table, texts, starts = self.table, self.table.column(column), self.periods.starts
+        with blaming(table, texts), np.errstate(over="ignore"):
             values = np.array(read_numbers(texts, self.source.decimal_mark, semicolons=table.separator == ";"))
-            values *= factor * (self.source.scale or 1)
+            values = values * factor * (self.source.scale or 1)
             for index in np.flatnonzero((values < bounds[0]) | (values > bounds[1]))[:1]:
                 reason = "is out of range. Check the unit (#unit=), or empty the cell if it stands for no value."
                 raise BadCell(int(index), reason)
-            order = np.argsort(self.starts, kind="stable")
+            self.periods.require_real(table, ~np.isnan(values))
+            order = np.argsort(starts, kind="stable")
             order = order[~np.isnan(values[order])]
             require(len(order), f"{table.file} has no values in its column '{self.name(column)}'.")
-            repeated = np.diff(self.starts[order]) == 0
+            repeated = np.diff(starts[order]) == 0
             for place in np.flatnonzero(repeated & (np.diff(values[order]) != 0))[:1]:
                 first, second = order[place : place + 2]
+                self._refuse_several_series(first, second)
                 raise BadCell(
                     int(second),
-                    f"is a second value for {format_time(self.starts[first])}: line {table.rows[first].line} has "
+                    f"is a second value for {format_time(starts[first])}: line {table.rows[first].line} has "
                     f"'{texts[first]}'. Delete one; or, if daylight saving repeats a local hour, add #tz=ZONE.",
                 )
         order = order[np.concatenate([[True], ~repeated])]
-        return Series.of(label, self.starts[order], self.ends[order], values[order])
+        return Series.of(label, starts[order], self.periods.ends[order], values[order])
+
+    def _refuse_several_series(self, first: int, second: int) -> None:
+        """Two rows for one time may be of two zones, sites or fuels."""
+        for column, cells in enumerate(zip(self.table.rows[first].cells, self.table.rows[second].cells, strict=True)):
+            if cells[0] != cells[1] and all(cell[:1].isalpha() for cell in cells):
+                raise _several(self.table, column, f"series, by '{self.name(column)}'")
 
 
 def read_sheet(file: str, text: str, source: SignalSpec) -> Sheet:
-    table, zone, source = _rows_of_zone(read_table(file, text), source)
-    keys = {column: words(table.names[column]) for column in table.time_columns}
-    # A column in UTC, or with offsets, is preferred to a local one beside it.
-    ranked = sorted(keys, key=lambda c: (bool(_ASIDE.search(keys[c])), not _is_absolute(table, c)))
-    begins = [column for column in ranked if not _END.search(keys[column])]
-    closes = [column for column in ranked if _END.search(keys[column])]
-    starts, notes = _instants(table, (begins or closes)[0], source)
-    if begins and closes:
-        ends, _ = _instants(table, closes[0], source)
-        with _blaming(table, table.column(closes[0])):
-            for index in np.flatnonzero(ends <= starts)[:1]:
-                raise BadCell(int(index), "ends a period, but is not after its start. Give the times in UTC.")
-    else:
-        require(np.ptp(starts) > 0, f"{file} has only one time, so how long a value holds is unknown.")
-        starts, ends = (starts, starts + usual_periods(starts)) if begins else (starts - usual_periods(-starts), starts)
-    return Sheet(table, source, zone, starts, ends, notes)
+    table, columns = read_table(file, text, source.year), []
+    keys = [_squashed(name) for name in table.names]
+    zone_column = next((keys.index(name) for name in _ZONE_NAMES if name in keys), None)
+    for name in source.names:
+        if (chosen := _rows_named(table, name, zone_column)) is None:
+            columns.append(name)
+        table = chosen or table
+    zones = {} if zone_column is None else _distinct(table, zone_column)
+    if zone_column is not None and len(zones) > 1:
+        raise _several(table, zone_column, "zones")
+    require(len(columns) <= 1, f"#{' and #'.join(columns)} are not options, and only one can name a column of {file}.")
+    source, layout = replace(source, column=next(iter(columns), None), more_names=None), layout_of(table.names)
+    return Sheet(table, source, layout, next(iter(zones.values()), None), read_periods(table, source, layout))
 
 
-def _rows_of_zone(table: CsvTable, source: SignalSpec) -> tuple[CsvTable, str | None, SignalSpec]:
-    keys = [words(name) for name in table.names]
-    column = next((keys.index(name) for name in _ZONE_NAMES if name in keys), None)
-    if column is None:
-        return table, None, source
-    key_of = {zone: words(zone) for zone in dict.fromkeys(table.column(column)) if zone}
-    zones = {key: zone for zone, key in reversed(key_of.items())}
-    if (wanted := words(source.column or "")) in zones:
-        rows = [row for row in table.rows if key_of.get(row.cells[column]) == wanted]
-        return replace(table, rows=rows), zones[wanted], replace(source, column=None)
-    names = sorted(zones.values())
-    if len(names) > 1:
-        raise Refused(
-            f"{table.file} holds several zones: {', '.join(names[:40])}. Name one: '{table.file}#{names[0]}'."
-        )
-    return table, next(iter(names), None), source
+def _rows_named(table: CsvTable, name: str, zone_column: int | None) -> CsvTable | None:
+    """The rows that have `name` as their zone, or in some other column of text."""
+    is_text = words(name) not in map(words, table.names)
+    columns = [column for column, cell in enumerate(table.rows[0].cells) if is_text and cell[:1].isalpha()]
+    for column in columns if zone_column is None else [zone_column, *columns]:
+        if cells := {cell for cell in set(table.column(column)) if cell and words(cell) == words(name)}:
+            return replace(table, rows=[row for row in table.rows if row.cells[column] in cells])
+    return None
 
 
-def _is_absolute(table: CsvTable, column: int) -> bool:
-    has_offset = re.search(r":\d\d(\.\d+)? ?(Z|UTC|[+-]\d\d:?\d\d)$", table.rows[0].cells[column])
-    return bool(has_offset or _ZONE_IN_NAME.search(table.names[column]))
+def _distinct(table: CsvTable, column: int) -> dict[str, str]:
+    return {words(cell): cell for cell in reversed(dict.fromkeys(table.column(column))) if cell}
 
 
-def _instants(table: CsvTable, column: int, source: SignalSpec) -> tuple[NDArray[np.float64], tuple[str, ...]]:
-    texts, name = _with_time_of_day(table, column)
-    with _blaming(table, texts):
-        read = read_moments(texts, source.day_first)
-        zone: tzinfo = UTC
-        notes = [read.note] if read.note else []
-        if any(moment.tzinfo is None for moment in read.moments):
-            if source.tz:
-                zone = read_zone(source.tz)
-            elif stated := _ZONE_IN_NAME.search(name):
-                zone = read_zone(stated[0])
-            else:
-                _refuse_local_times(table.file, name, read.moments)
-                notes.append("its times name no zone, and are taken as UTC (#tz= says otherwise)")
-        return np.array(to_instants(read.moments, zone, [row.cells for row in table.rows])), tuple(notes)
+def _several(table: CsvTable, column: int, what: str) -> Refused:
+    names = sorted(_distinct(table, column).values())
+    return Refused(f"{table.file} holds several {what}: {', '.join(names[:40])}. Name one: '{table.file}#{names[0]}'.")
 
 
-def _with_time_of_day(table: CsvTable, column: int) -> tuple[list[str], str]:
-    """The cells and the name of a column of times, joined with the hours if those have a column of their own."""
-    texts = table.column(column)
-    if not any(":" in text for text in texts):
-        for other, (name, cell) in enumerate(zip(table.names, table.rows[0].cells, strict=True)):
-            if re.fullmatch(r"\d\d?:\d\d.*", cell) or (words(name) == "hour" and "0" in table.column(other)):
-                joined = [f"{day} {hour}" for day, hour in zip(texts, table.column(other), strict=True)]
-                return joined, f"{table.names[column]} {name}"
-    return texts, table.names[column]
-
-
-def _refuse_local_times(file: str, name: str, moments: Sequence[datetime]) -> None:
-    """Times without a zone pass for UTC only while nothing shows that they are local."""
-    local = _LOCAL.search(_NOT_ZONES.sub("", words(name)))
-    require(not local, f"{file} has local times ('{name}'), and does not say exactly where. {_TZ_CURE}")
-    if any(moment.tzinfo for moment in moments):
-        raise Refused(f"{file} gives some times with an offset from UTC and some without. {_TZ_CURE}")
-    ordered = sorted(set(moments))
-    steps = np.diff([moment.replace(tzinfo=UTC).timestamp() for moment in ordered])
-    for index in np.flatnonzero(steps == HOUR_S + np.median(steps)) if len(steps) > 2 else ():
-        after = ordered[index + 1]
-        require(
-            not (after.weekday() == 6 and after.month in (3, 4, 9, 10) and 1 <= after.hour <= 4),
-            f"{file} skips the hour before {after:%Y-%m-%d %H:%M}, as local time does when daylight saving "
-            f"begins. {_TZ_CURE}",
-        )
-
-
-@contextlib.contextmanager
-def _blaming(table: CsvTable, texts: Sequence[str]) -> Iterator[None]:
-    try:
-        yield
-    except BadCell as error:
-        line, text = table.rows[error.index].line, texts[error.index][:60]
-        raise Refused(f"{table.file}, line {line}: {text!r} {error}") from None
+def _squashed(name: str) -> str:
+    return words(name).replace(" ", "")

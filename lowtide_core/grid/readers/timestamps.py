@@ -1,6 +1,8 @@
 """Reads a column of dates and times, however it is spelt, as seconds since 1970."""
 
+import functools
 import itertools
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -21,7 +23,10 @@ _STAMP = re.compile(
     rf"(?:[a-z]{{3,9}},? )??(?P<date>(?P<first>{_PART})(?P<mark>[-/. ]) ?{_PART}[a-z]*[-/., ] ?\d{{1,4}})"
     rf"(?:(?:t|,? +)(?P<time>\d\d?(?:[:.,]\d+)* ?(?:[ap]m)?) ?(?P<offset>{_OFFSET})?)?"
 )
-_COMPACT = re.compile(r"(?:19|20)\d{6}T\d{4}.*")
+_COMPACT = re.compile(r"(?:19|20)\d{6}[T: ]\d{4}.*")  # PVGIS writes 20200514:0910
+_LABEL = re.compile(r" ?[(\[]([A-Za-z][\w/+:-]{1,39})[)\]]$| ([A-Z]{1,4}T|[A-Z][a-z]+/[\w/-]{1,30})$")
+_PERIOD_MARK = re.compile(r" (?:-|\N{EN DASH}|to) |(?<=\d)\N{EN DASH}(?=\d)|(?<=[\dZ])/(?=\d{4}-)")
+_LONGEST_TIME = 120  # characters
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001 - a spreadsheet's times have no zone
 
 
@@ -42,7 +47,27 @@ class Moments:
 
 
 def is_written_time(text: str) -> bool:
-    return bool(_STAMP.fullmatch(_tidy(text)) or _COMPACT.fullmatch(text))
+    """Whether it is a date, a date and a time, or a period between two of those."""
+    return len(text) <= _LONGEST_TIME and (_is_stamp(text) or split_period(text) is not None)
+
+
+def split_label(text: str) -> tuple[str, str]:
+    """A time, and the name of a zone that follows it, such as CEST."""
+    match = None if text[-1:].isdigit() or len(text) > _LONGEST_TIME else _LABEL.search(text)
+    return (text, "") if match is None else (text[: match.start()], match[1] or match[2])
+
+
+def split_period(text: str) -> tuple[str, str, bool] | None:
+    """The start and the end in "14.05.2024 09:00 - 10:00 (UTC)", and whether the end has taken the start's date."""
+    halves = _PERIOD_MARK.split(text) if len(text) <= _LONGEST_TIME else []
+    if len(halves) != 2 or not _is_stamp(halves[0]):
+        return None
+    (start, end), label = halves, split_label(halves[1])[1]
+    if borrows_date := bool(re.match(r"\d\d?:\d\d", end)):
+        end = re.split(r"(?<=[ T])\d\d?:\d\d", start)[0] + end
+    if label and not split_label(start)[1]:
+        start = f"{start} ({label})"
+    return (start, end, borrows_date) if _is_stamp(end) else None
 
 
 def is_counted_time(text: str) -> bool:
@@ -50,8 +75,23 @@ def is_counted_time(text: str) -> bool:
     return _counted(text) is not None
 
 
-def read_moments(texts: Sequence[str], day_first: bool | None) -> Moments:
-    """Where 01/02/2024 could be either, the order that the other rows prove is taken. Raises BadCell."""
+def read_moments(texts: Sequence[str], day_first: bool | None, labels: Sequence[str] = ()) -> Moments:
+    """`labels` are the zones written beside the times, of which an offset from UTC is applied. Raises BadCell."""
+    read = _in_proven_order(texts, day_first)
+    offsets = {label: _offset(label) for label in set(labels) if re.fullmatch(_OFFSET, label.lower())}
+    for index, label in enumerate(labels):
+        if label in offsets and read.moments[index].tzinfo is None:
+            read.moments[index] = read.moments[index].replace(tzinfo=offsets[label])
+    seen: set[timedelta | None] = set()
+    for index, moment in enumerate(read.moments):
+        seen.add(moment.utcoffset())
+        if len(seen - {None, timedelta()}) > 3:
+            raise BadCell(index, "has a fourth offset from UTC. If it is a period, write it like 09:00 - 10:00.")
+    return read
+
+
+def _in_proven_order(texts: Sequence[str], day_first: bool | None) -> Moments:
+    """Where 01/02/2024 could be either, the order that the other rows prove is taken."""
     if day_first is not None:
         return Moments(_read_all(texts, day_first))
     readings, errors = [], []
@@ -78,11 +118,15 @@ def read_moments(texts: Sequence[str], day_first: bool | None) -> Moments:
 
 def read_zone(name: str) -> tzinfo:
     """An IANA name, or a fixed offset such as UTC+10."""
-    return _offset(name.lower()) if re.fullmatch(_OFFSET, name.lower()) else time_zone(name)
+    offset = name.lower().replace(" ", "")
+    return _offset(offset) if re.fullmatch(_OFFSET, offset) else time_zone(name)
 
 
 def to_instants(moments: Sequence[datetime], zone: tzinfo, rows: Sequence[Hashable]) -> list[float]:
-    """Naive moments are in `zone`. `rows` tells a repeated row from an hour that came twice. Raises BadCell."""
+    """Naive moments are in `zone`, and one that daylight saving skipped is NaN.
+
+    `rows` tells a repeated row from an hour that came twice. Raises BadCell.
+    """
     instants: list[float] = []
     twice: dict[datetime, list[int]] = defaultdict(list)
     changes = not isinstance(zone, timezone)
@@ -91,11 +135,11 @@ def to_instants(moments: Sequence[datetime], zone: tzinfo, rows: Sequence[Hashab
         if changes and moment.tzinfo is None:
             later = moment.replace(tzinfo=zone, fold=1).timestamp()
             if later < instants[-1]:
-                raise BadCell(index, f"never happened in {zone}: daylight saving skipped it. Check the time zone.")
-            if later > instants[-1]:
+                instants[-1] = math.nan
+            elif later > instants[-1]:
                 twice[moment].append(index)
     if twice:
-        plain = [instant for instant, moment in zip(instants, moments, strict=True) if moment not in twice]
+        plain = [at for at, moment in zip(instants, moments, strict=True) if moment not in twice and not math.isnan(at)]
         rising, falling = plain == sorted(plain), plain == sorted(plain, reverse=True)
         for moment, indices in twice.items():
             if not rising:
@@ -128,23 +172,39 @@ def _read(text: str, day_first: bool) -> datetime:
             return datetime.fromisoformat(text)
     except ValueError:
         pass  # one of the slower spellings below
-    match = _STAMP.fullmatch(_tidy(text))
+    match = _STAMP.fullmatch(_tidy(text)) if len(text) <= _LONGEST_TIME else None
     if match is None:
         if (moment := _counted(text)) is None:
             raise ValueError(text)
         return moment
-    first = match["first"]
-    clock = re.sub(r"^(\d+)\.(\d\d)(?:\.(\d\d))?", lambda t: ":".join(filter(None, t.groups())), match["time"] or "0")
-    year_first, day_first = len(first) == 4 and first.isdigit(), day_first or match["mark"] == "."
-    day = parser.parse(match["date"], dayfirst=day_first and not year_first, yearfirst=False)
-    ordered = year_first or re.search("[a-z]", match["date"]) or int(first) == (day.day if day_first else day.month)
+    moment = _day(match["date"], match["first"], day_first or match["mark"] == ".") + _time_of_day(match["time"] or "0")
+    return moment.replace(tzinfo=_offset(match["offset"]) if match["offset"] else None)
+
+
+@functools.lru_cache(maxsize=64)  # dateutil is slow, and rows share their dates and their times of day
+def _day(text: str, first_part: str, day_first: bool) -> datetime:
+    year_first = len(first_part) == 4 and first_part.isdigit()
+    day = parser.parse(text, dayfirst=day_first and not year_first, yearfirst=False, ignoretz=True)
+    ordered = year_first or re.search("[a-z]", text) or int(first_part) == (day.day if day_first else day.month)
     if not ordered:  # dateutil has swapped the parts to make them fit
         raise ValueError(text)
-    ends_day = bool(re.fullmatch(r"24[:.0]*", clock))
+    return day
 
-    clock += ":00" if clock.strip().isdigit() else ""
-    moment = day + timedelta(days=1) if ends_day else parser.parse(clock, default=day)
-    return moment.replace(microsecond=0, tzinfo=_offset(match["offset"]) if match["offset"] else None)
+
+@functools.lru_cache(maxsize=2048)
+def _time_of_day(text: str) -> timedelta:
+    clock = re.sub(r"^(\d+)\.(\d\d)(?:\.(\d\d))?", lambda t: ":".join(filter(None, t.groups())), text)
+    if re.fullmatch(r"24[:.0]*", clock):
+        return timedelta(days=1)
+    at = parser.parse(clock + ":00" * clock.strip().isdigit(), default=_SPREADSHEET_EPOCH, ignoretz=True)
+    if at.date() != _SPREADSHEET_EPOCH.date():  # dateutil has taken a part of it for a date
+        raise ValueError(text)
+    return at.replace(microsecond=0) - _SPREADSHEET_EPOCH
+
+
+def _is_stamp(text: str) -> bool:
+    text = split_label(text)[0]
+    return bool(_STAMP.fullmatch(_tidy(text)) or _COMPACT.fullmatch(text))
 
 
 def _counted(text: str) -> datetime | None:
@@ -165,7 +225,7 @@ def _offset(text: str) -> timezone:
     match = re.search(r"([+-])(\d\d?):?(\d\d)?$", text)
     if match is None:
         return UTC
-    if int(match[2]) > 14:
+    if int(match[2]) > 14 or int(match[3] or 0) > 59:
         raise Refused(f"'{text}' is not an offset from UTC.")
     return timezone(timedelta(hours=int(match[2]), minutes=int(match[3] or 0)) * int(f"{match[1]}1"))
 

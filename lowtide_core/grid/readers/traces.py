@@ -26,7 +26,7 @@ def read_trace(source: SignalSpec) -> Trace:
         else:
             parts.append(read_intensities(read_sheet(path.name, text, source)))
     require(parts, f"There is no trace file '{source.name}'.")
-    label = Path(source.name).name + (f"#{source.column}" if source.column else "")
+    label = Path(source.name).name + "".join(f"#{name}" for name in source.names)
     first = parts[0]
     require(
         len({(part.zone, part.basis, part.marginal) for part in parts}) == 1,
@@ -60,7 +60,7 @@ def read_trace(source: SignalSpec) -> Trace:
 def _read_reply(file: str, text: str, source: SignalSpec) -> Readings:
     from lowtide_core.grid.services._http import complaint
 
-    source.allow_only("column", "forecast", "basis", "marginal", kind="a service's reply")
+    source.allow_only("column", "forecast", "basis", "marginal", "legacy", kind="a service's reply")
     try:
         reply = json.loads(text)
         attempts = (SERVICES.load(name).read(reply, source.column) for name in SERVICES.built_in())
@@ -71,7 +71,7 @@ def _read_reply(file: str, text: str, source: SignalSpec) -> Readings:
         raise Refused(f"{file} is not a whole reply of a service: {type(error).__name__}: {error}.") from None
     require(not complaint(reply), f"{file} is a service's error reply: {complaint(reply)[:300]!r}.")
     if readings is None or (readings.actuals is None and readings.forecasts is None):
-        raise Refused(f"{file} holds no carbon intensities from Electricity Maps, NESO or WattTime.")
+        raise Refused(f"{file} is JSON, but holds no carbon intensities from Electricity Maps, NESO or WattTime.")
     if readings.actuals is None:
         return replace(
             readings,

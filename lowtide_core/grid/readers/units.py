@@ -19,7 +19,7 @@ _GAS = r"(?:of )?(?:(?:co ?[2?]?|carbon dioxide) ?)?(?:e|eq|equiv|equivalents?|Ã
 _INTENSITY = re.compile(rf"\b({'|'.join(_GRAMS)})s? ?{_GAS} ?(?:(?:per|pro|par) ?)?({'|'.join(_KWH)})s?(?:e|el)?\b")
 _ANY_UNIT = re.compile(
     rf"\b(?:(?:{'|'.join(_GRAMS)}|[km]t|mmt|mg|ton)s?(?:co2\w*)?|[kmgt]?wh|[kmg]w|\w*watt(?:s|hours?)?|[mg]j|\w*btu)\b"
-    r"|\b(?:ppm|m2|per (?:h|hr|hour)|co2\w* (?:h|hr))\b"
+    r"|\b(?:ppm|m2|per (?:h|hr|hour)|co2\w* (?:h|hr))\b|[km]wh"
 )
 
 _PREFIXES = {"": 1.0, "k": 1e3, "g": 1e9, "u": 1e-6, "\N{GREEK SMALL LETTER MU}": 1e-6}
@@ -72,5 +72,5 @@ def power_unit(name: str) -> PowerUnit | None:
 
 
 def _unit_words(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=Kg|Lb|Gram|Pound|Ton|G(?:CO2|Per))", " ", name)
+    spaced = re.sub(r"(?<=[a-z\d])(?=Kg|Lb|Gram|Pound|Ton|G(?:CO2|Per))", " ", name)
     return re.sub(r"(?<=watt) (?=hour)|(?<=\b[kmg]w) (?=h\b)", "", words(spaced))

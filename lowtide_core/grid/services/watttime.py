@@ -3,7 +3,7 @@ from typing import Any
 
 from lowtide_core.accounting.units import DAY_S, HOUR_S
 from lowtide_core.errors import require
-from lowtide_core.grid.readers.intensity import unit_factor
+from lowtide_core.grid.readers.units import unit_factor
 from lowtide_core.grid.series import Readings
 from lowtide_core.grid.services import Service, instant, series_of
 from lowtide_core.grid.services._http import Rejected, base_url, basic, get, secret

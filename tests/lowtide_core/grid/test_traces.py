@@ -37,35 +37,44 @@ SAVED = {
     "no header": rows(),
     "byte-order mark and CRLF": "\ufeff" + "\r\n".join(["time,value", *rows()]),
     "old Mac line ends": "\r".join(["time,value", *rows()]),
-    "semicolons, decimal commas": ["Zeit;Wert", *(r.replace(".", ",") for r in rows("{t:%Y-%m-%d %H:%M};{v}"))],
-    "quoted decimal commas": ["time,value", *(r.replace(".", ",") for r in rows('{t:%Y-%m-%d %H:%M},"{v}"'))],
-    "thousands marks": ["time\tvalue", *rows("{t:%Y-%m-%d %H:%M}\t{v:,}")],
     "title and totals": ["My grid", "Exported,2025-03-01 10:00", "", "time,value", *rows(), ",", "Total,1671.5"],
     "title without header": ["My grid", *rows()],
     "units row": ["time,renewables,grid", ",%,gCO2/kWh", *rows("{t:%Y-%m-%dT%H:%MZ},40,{v}")],
     "unsorted and repeated": ["time,value", *reversed(rows()), rows()[1]],
     "two exports joined": ["time,value", *rows()[:2], "time,value", *rows()[2:]],
     "row numbers": [",UTC time,coal,carbon_intensity", *rows("7,{t:%m/%d/%Y %H:%M:%S},9,{v}")],
+    "from and to": ["to,from,value", *rows("{end:%Y-%m-%dT%H:%MZ},{t:%Y-%m-%dT%H:%MZ},{v}")],
+    "Unix seconds": ["timestamp,value", *(f"{start:.0f},{v}" for start, _, v in CLEAN)],
+    "Unix milliseconds": ["timestamp,value", *(f"{start * 1000:.0f},{v}" for start, _, v in CLEAN)],
+    "offsets": [f"{t.astimezone(ZoneInfo('Australia/Adelaide'))},{v}" for t, v in zip(TIMES, VALUES, strict=True)],
+    "zone in the header": ["Time (UTC+1),value", *rows("{end:%Y-%m-%d %H:%M},{v}")],
+    "local beside UTC": ["Local time,UTC time,value", *rows("{end:%Y-%m-%d %H:%M},{t:%Y-%m-%d %H:%M},{v}")],
+    "kg/MWh": ["time,kgCO2e/MWh", *rows()],
+}
+ZONELESS = {
+    "semicolons, decimal commas": ["Zeit;Wert", *(r.replace(".", ",") for r in rows("{t:%Y-%m-%d %H:%M};{v}"))],
+    "quoted decimal commas": ["time,value", *(r.replace(".", ",") for r in rows('{t:%Y-%m-%d %H:%M},"{v}"'))],
+    "thousands marks": ["time\tvalue", *rows("{t:%Y-%m-%d %H:%M}\t{v:,}")],
     "day first": ["time,value", *rows("{t:%d/%m/%y %H:%M},{v}")],
     "dots": ["time,value", *rows("{t:%d.%m.%Y %H:%M},{v}")],
     "month names": ["time,value", *rows('"{t:%b %d, %Y %I:%M %p}",{v}')],
     "date and time apart": ["date,time,value", *rows("{t:%d-%b-%Y},{t:%H:%M},{v}")],
     "date and hour apart": ["date,hour,value", *rows("{t:%Y/%m/%d},{t.hour},{v}")],
     "ends of periods": ["Interval end,value", *rows("{end:%Y-%m-%d %H:%M},{v}")],
-    "from and to": ["to,from,value", *rows("{end:%Y-%m-%dT%H:%MZ},{t:%Y-%m-%dT%H:%MZ},{v}")],
-    "Unix seconds": ["timestamp,value", *(f"{start:.0f},{v}" for start, _, v in CLEAN)],
-    "Unix milliseconds": ["timestamp,value", *(f"{start * 1000:.0f},{v}" for start, _, v in CLEAN)],
     "spreadsheet days": ["date,value", *(f"{start / 86400 + 25569:.5f},{v}" for start, _, v in CLEAN)],
-    "offsets": [f"{t.astimezone(ZoneInfo('Australia/Adelaide'))},{v}" for t, v in zip(TIMES, VALUES, strict=True)],
-    "zone in the header": ["Time (UTC+1),value", *rows("{end:%Y-%m-%d %H:%M},{v}")],
-    "local beside UTC": ["Local time,UTC time,value", *rows("{end:%Y-%m-%d %H:%M},{t:%Y-%m-%d %H:%M},{v}")],
-    "kg/MWh": ["time,kgCO2e/MWh", *rows()],
 }
 
 
 @pytest.mark.parametrize("lines", SAVED.values(), ids=SAVED)
 def test_a_trace_as_people_save_it_gives_the_clean_values(trace, lines):
     assert trace(lines).actuals.periods() == CLEAN
+
+
+@pytest.mark.parametrize("lines", ZONELESS.values(), ids=ZONELESS)
+def test_times_without_a_zone_are_refused_until_it_is_given(trace, lines):
+    with pytest.raises(Refused, match=r"which time zone.*#tz="):
+        trace(lines)
+    assert trace(lines, "#tz=UTC").actuals.periods() == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -76,19 +85,19 @@ def test_a_trace_as_people_save_it_gives_the_clean_values(trace, lines):
         (["time,value", rows()[0]], "only one time"),
         (["time,value", "01/02/2024 00:00,5", "01/02/2024 01:00,6"], "line 2.*01 February or 02 January.*#day-first"),
         (["time,value", "01/01/2024,5", "01/02/2024,6", "01/03/2024,6"], "line 3.*#month-first"),
-        (["time;value", "2024-01-01;1,234", "2024-01-02;987"], "line 2.*#decimal-comma"),
-        (["time;value", "2024-01-01;1.234", "2024-01-02;987"], "line 2.*#decimal-comma"),
-        (["time;value", "2024-01-01;12,5", "2024-01-02;12.5"], "line 3.*decimal mark"),
+        (["UTC;value", "2024-01-01;1,234", "2024-01-02;987"], "line 2.*#decimal-comma"),
+        (["UTC;value", "2024-01-01;1.234", "2024-01-02;987"], "line 2.*#decimal-comma"),
+        (["UTC;value", "2024-01-01;12,5", "2024-01-02;12.5"], "line 3.*decimal mark"),
         (["time,value", "2024-01-01,299,58", "2024-01-02,301,5"], "line 2.*more cells"),
         (["time,value", *rows(), "2024-01-13T22:00Z,311"], "line 6.*second value.*line 2"),
         (["time,value", *rows(), "2024-02-30T00:00Z,311"], "line 6.*not a date"),
         (["time,value", "2024-01-1x 00:00,311", *rows()], "line 2.*not a date"),
         (["time,value", *rows(), "2024-02-01T00:00Z,about 5"], "line 6.*not a number"),
         (["time,value", *rows(), "2024-02-01T00:00Z,-9999"], "line 6.*out of range"),
-        (["time,value", "2024-01-01,0.31", "2024-01-02,0.42"], "look like kg/kWh"),
+        (["UTC,value", "2024-01-01,0.31", "2024-01-02,0.42"], "look like kg/kWh"),
         (["point_time,value", *rows()], "WattTime's own is lb/MWh"),
         (["time,Renewable percentage", *rows()], "no column of carbon intensity"),
-        (["Time (AEST),value", *rows("{t:%Y-%m-%d %H:%M},{v}")], "local times.*#tz="),
+        (["Time (AEST),value", *rows("{t:%Y-%m-%d %H:%M},{v}")], "which time zone.*#tz="),
         (["time,DE,FR", *rows("{t:%Y-%m-%dT%H:%MZ},{v},5")], "several columns.*DE, FR.*trace.csv#DE"),
         (["time,zone,value", "2024-01-01,DE,5", "2024-01-01,FR,6"], "several zones: DE, FR"),
         ([OLDER, *rows("{t:%Y-%m-%d %H:%M:%S},DE,,{v},50")], "no values in its column.*direct"),
@@ -113,15 +122,15 @@ def test_a_trace_in_utf_16_is_read_and_one_too_large_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "options", "time", "expected"),
     [
-        (["01/02/2024 00:00,5", "01/02/2024 01:00,6"], "#day-first", "2024-02-01T01:00Z", 6),
+        (["01/02/2024 00:00,5", "01/02/2024 01:00,6"], "#day-first#tz=UTC", "2024-02-01T01:00Z", 6),
         (["01/02/2024 00:00,5", "01/02/2024 01:00,6"], "#month-first#tz=Asia/Tokyo", "2024-01-01T16:00Z", 6),
-        (["01/02/2024 23:00,5", "02/02/2024 00:00,6"], "", "2024-02-02T00:00Z", 6),
-        (["2024-01-01 23:00,5", "2024-01-01 24:00,6"], "", "2024-01-02T00:00Z", 6),
-        (["2024-01-01;1,234", "2024-01-02;987"], "#decimal-point", "2024-01-01T05:00Z", 1234),
-        (["2024-01-01,0.25", "2024-01-02,0.5"], "#unit=kg/kWh", "2024-01-02T00:00Z", 500),
+        (["01/02/2024 23:00,5", "02/02/2024 00:00,6"], "#tz=UTC", "2024-02-02T00:00Z", 6),
+        (["2024-01-01 23:00,5", "2024-01-01 24:00,6"], "#tz=UTC#times=start", "2024-01-02T00:00Z", 6),
+        (["2024-01-01;1,234", "2024-01-02;987"], "#decimal-point#tz=UTC", "2024-01-01T05:00Z", 1234),
+        (["2024-01-01,0.25", "2024-01-02,0.5"], "#unit=kg/kWh#tz=UTC", "2024-01-02T00:00Z", 500),
         (["point_time,value", "2024-01-01,1000", "2024-01-02,9"], "#unit=lb/MWh", "2024-01-01T00:00Z", 453.59237),
-        (["time,DE,FR", "2024-01-01,5,6", "2024-01-02,7,8"], "#fr", "2024-01-02T00:00Z", 8),
-        (["time,zone,ci", "2024-01-01,DE,5", "2024-01-01,FR,6", "2024-01-02,FR,7"], "#FR", "2024-01-01T09:00Z", 6),
+        (["UTC,DE,FR", "2024-01-01,5,6", "2024-01-02,7,8"], "#fr", "2024-01-02T00:00Z", 8),
+        (["UTC,zone,ci", "2024-01-01,DE,5", "2024-01-01,FR,6", "2024-01-02,FR,7"], "#FR", "2024-01-01T09:00Z", 6),
     ],
 )
 def test_options_settle_what_the_file_leaves_open(trace, lines, options, time, expected):
@@ -150,7 +159,7 @@ def local_rows(first_day, step_min):
 def test_local_times_cross_daylight_saving_given_their_zone_and_are_refused_without(trace, day, step_min, order):
     periods, lines = local_rows(day, step_min)
     assert trace(lines[::order], "#tz=Europe/Berlin").actuals.periods() == periods
-    with pytest.raises(Refused, match=r"daylight saving.*#tz="):
+    with pytest.raises(Refused, match="#tz="):
         trace(lines[::order])
 
 
@@ -158,11 +167,6 @@ def test_an_hour_that_came_twice_cannot_be_told_apart_in_unsorted_rows(trace):
     _, lines = local_rows(datetime(2024, 10, 26, tzinfo=UTC), 60)
     with pytest.raises(Refused, match="came twice"):
         trace(lines[5:] + lines[:5], "#tz=Europe/Berlin")
-
-
-def test_times_without_a_zone_are_said_to_be_taken_as_utc(trace):
-    assert "taken as UTC" in trace(rows("{t:%Y-%m-%d %H:%M},{v}")).info.describe()
-    assert "taken as UTC" not in trace(rows()).info.describe()
 
 
 @pytest.mark.parametrize("third", [[], ["2024-01-14T00:00Z,"], ["2024-01-14T00:00Z,n/a"]])
@@ -181,7 +185,7 @@ def test_a_trace_may_turn_from_hours_to_quarters(trace):
 
 
 def test_the_forecast_is_the_files_own_or_else_yesterdays_or_the_actual_values(trace):
-    lines = ["time,forecast,actual", "2024-01-01,10,11", "2024-01-02,20,22"]
+    lines = ["UTC,forecast,actual", "2024-01-01,10,11", "2024-01-02,20,22"]
     second_day = datetime(2024, 1, 2, 9, tzinfo=UTC).timestamp()
     for options, expected, said in (
         ("", 20, "the one recorded in it"),

@@ -27,6 +27,19 @@ def test_a_window_reads_the_same_however_it_is_typed(tmp_path, text, options):
     assert read(tmp_path, text, options) == [Reduction(FIVE_PM, FIVE_PM + 7200, 0.6)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Start Date,Start Time,End Date,End Time,Reduction\n2024-01-02,17:00,2024-01-03,02:00,60%",
+        "EndDate,StartDate,EndTime,StartTime,Reduction\n2024-01-03,2024-01-02,02:00,17:00,60%",
+        "Date,From,To,Reduction\n2024-01-02,17:00,02:00,60%",
+        "Window,Reduction\n2024-01-02 17:00 - 02:00,60%",
+    ],
+)
+def test_a_window_may_end_on_the_next_day(tmp_path, text):
+    assert read(tmp_path, text, "#tz=UTC") == [Reduction(FIVE_PM, FIVE_PM + 9 * 3600, 0.6)]
+
+
 def test_headings_alone_schedule_nothing(tmp_path):
     assert read(tmp_path, "start,end,reduction\n") == []
 
@@ -40,6 +53,7 @@ def test_headings_alone_schedule_nothing(tmp_path):
         ("start,end,reduction\n2024-01-02 17:00,2024-01-02 19:00,0.6\n", "#tz="),
         ("start,end,reduction\n2024-01-02T19:00Z,2024-01-02T17:00Z,0.6\n", "not after its start"),
         ("time,reduction\n2024-01-02T17:00Z,0.6\n2024-01-09T17:00Z,0.6\n", "start,end,reduction"),
+        (f"start,end,reduction (kW)\n{WINDOW},0.5\n", "a power or an energy"),
         ("", "empty"),
     ],
 )
