@@ -12,7 +12,8 @@ from lowtide.comparison.runner import ComparisonObserver, run_grid
 from lowtide.config.experiment_file import load_experiment, read_settings
 from lowtide.results import Result, read
 from lowtide.runner.handle import Observer
-from lowtide.runner.runs import default_folder, run_experiment
+from lowtide.runner.runs import default_folder
+from lowtide.runner.supervised import run_supervised
 from lowtide_core.errors import Refused, require
 from lowtide_core.runtime.policy import DRY_RUN, REPLAY, RUN, RunPolicy
 
@@ -130,7 +131,7 @@ def _run(
             from lowtide.cli.display import showing_progress
 
             observer = stack.enter_context(showing_progress())
-        run_experiment(experiment, policy, folder, observer, workers)
+        run_supervised(experiment, policy, folder, observer, workers)
     if report:
         write_report(folder)
     return read(folder)

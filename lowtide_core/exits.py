@@ -42,8 +42,13 @@ def exit_statuses() -> Iterator[None]:
 def _leave(status: int) -> NoReturn:
     """Python's own shutdown aborts the process if a thread is still inside torch. All else has cleaned up by now."""
     if any(thread.name == WORKER_THREAD for thread in threading.enumerate()):
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError):
-                stream.flush()
-        os._exit(status)
+        exit_at_once(status)
     sys.exit(status)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Without waiting for any thread."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

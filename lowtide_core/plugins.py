@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import pkgutil
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Generic, TypeVar, cast
 
 from lowtide_core.errors import Refused, require, suggestion
+from lowtide_core.processes.watchdog import watched
 
 T = TypeVar("T")
 
@@ -21,6 +23,20 @@ _HELPERS = ("_", "base", "support")
 def is_file_reference(name: str) -> bool:
     """Whether `name` has the form `path/to/file.py:attribute` or `path/to/file.py`."""
     return name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
+
+
+def names_code(settings: object) -> bool:
+    """Whether any text in a table of settings names a Python file, or what an installed package adds to Lowtide."""
+    from importlib.metadata import entry_points  # slow to import
+
+    def texts(value: object) -> list[str]:
+        if isinstance(value, dict | list | tuple):
+            return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts(item)]
+        return [value] if isinstance(value, str) else []
+
+    installed = entry_points()
+    added = {entry.name for g in installed.groups if g.startswith("lowtide.") for entry in installed.select(group=g)}
+    return any(re.search(r"\.py($|[:,])", text) or text.partition(":")[0] in added for text in texts(settings))
 
 
 def split_reference(name: str) -> tuple[Path, str]:
@@ -81,7 +97,8 @@ def _load_file(path: Path) -> ModuleType:
         assert spec is not None and spec.loader is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            with watched(f"The file {path.name}", loading=True):
+                spec.loader.exec_module(module)
         except Exception as error:
             del sys.modules[name]
             raise Refused(f"{path} could not be loaded: {type(error).__name__}: {error}") from error

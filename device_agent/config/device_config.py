@@ -11,6 +11,7 @@ from lowtide_core.grid.signal import Signal
 from lowtide_core.learning.settings import OwnFiles
 from lowtide_core.learning.workloads import open_workload
 from lowtide_core.learning.workloads.base import Workload
+from lowtide_core.processes.watchdog import WATCHDOG
 from lowtide_core.protocol.messages import RunConfig
 from lowtide_core.runtime.policy import TESTBED, RunPolicy
 
@@ -55,6 +56,7 @@ class DeviceConfig:
             raise Refused(f"the run counts {'marginal' if config.marginal else 'average'} intensities, unlike its grid")
 
     def open_workload(self, config: RunConfig) -> tuple[Workload, UpdateCodec]:
+        WATCHDOG.timeout_s = config.timeout_s
         if self.shared is not None:
             return self.shared
         workload = open_workload(config.task_config.with_own_files(self.own), config.model_spec)

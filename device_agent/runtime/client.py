@@ -12,6 +12,7 @@ from device_agent.runtime.task_runner import TaskRunner
 from lowtide_core import format_1
 from lowtide_core.allocator import release_freed_buffers
 from lowtide_core.data.datasets import DataUnavailable
+from lowtide_core.errors import require
 from lowtide_core.grid.signal import Uncovered
 from lowtide_core.learning.workloads.base import SendsPartitions, Workload
 from lowtide_core.limits import MAX_ENTRIES, MAX_TEXT
@@ -219,6 +220,7 @@ class RunClient:
         try:
             if self._reconciler is not None:
                 yield from self._reconciler.ready()
+            require(not run.crash, run.crash)
             mode = MODES.load_built_in(run.config.mode)
             device.check_consent(run.config, mode.needs)
             workload, codec = yield from compute(lambda: device.open_workload(run.config))

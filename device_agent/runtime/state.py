@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from device_agent.energy.estimator import Measured
 from device_agent.energy.tally import Tally
 from lowtide_core.accounting.ledger import Entry
-from lowtide_core.protocol.messages import Details, Estimates, RunConfig, TaskResult
+from lowtide_core.protocol.messages import TRAIN, Details, Estimates, RunConfig, TaskResult
 
 FORMAT = 2
 
@@ -47,6 +47,8 @@ class RunState:
     idle_s: float = 0.0
     finished: bool = False
     upgrading: bool = False  # format 1 stored it, so its config must be sent again and its blobs converted
+    task_kind: str = TRAIN  # of the latest task that it began
+    crash: str = ""  # why the agent's process died as it joined; it stays out of the run until it is started anew
     tally: Tally | None = None  # where a meter is read through the whole run
     namespace: int = 0  # of its blobs
     lost_state: bool = False  # its LocalState was not in the blob store; until it has said so

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from device_agent.modes.base import DeviceMode
 from device_agent.runtime.context import RESULT
-from lowtide_core.errors import Refused, require
+from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.limits import MAX_TEXT
 from lowtide_core.protocol import topics
 from lowtide_core.protocol.messages import PROBE, UNAVAILABLE, ScheduleTable, Task, TaskResult
@@ -74,6 +74,7 @@ class TaskRunner:
 
     def _perform(self, task: Task) -> Coroutine[None]:
         context, result = self.context, None
+        self._run.task_kind = task.kind
         try:
             reason = context.device.unavailable_reason()
             require(not reason, f"{UNAVAILABLE}: {reason}" if context.device.shares_details else UNAVAILABLE)
@@ -89,7 +90,7 @@ class TaskRunner:
         except Exception as error:  # a user's model can raise anything, and the agent must outlive it
             if isinstance(error, OSError) and error.errno in _DISK_FULL:
                 raise
-            problem = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"
+            problem = str(error) if isinstance(error, Refused | Failed) else f"{type(error).__name__}: {error}"
             result = TaskResult(*task.key, problem=problem[:MAX_TEXT])
         self._current, self._run.result = None, result
         if self._offered is None:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import logging
-import multiprocessing
 import shutil
 import socket
 import tempfile
@@ -100,8 +99,6 @@ def _run(job: CellJob, name: str, wanted_version: str) -> bytes | str:
     worker = get_worker()
     delivery = worker.plugins[name]
     assert isinstance(delivery, _Delivery)
-    # Dask's workers are daemons, which may have no children lest those be orphaned. Ours follow their parent.
-    multiprocessing.current_process().daemon = False
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
         here = delivery.bundle.relocate(job, delivery.root, Path(scratch))
         with contextlib.closing(run_here([here], 1, warm_context(may_fork=False))) as events:

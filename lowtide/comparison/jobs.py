@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowtide.runner.handle import Observer
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.storage.description import describe
 from lowtide_coordinator.storage.record import Description
 from lowtide_core.errors import Failed, Refused
+from lowtide_core.plugins import names_code
+from lowtide_core.processes.supervisor import supervise
 from lowtide_core.runtime.policy import RunPolicy
+from lowtide_core.settings import as_table
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,10 @@ class CellJob:
     cache: Path | None = None  # stands in for the machine's own cache of data sets
 
     def describe(self) -> Description:
-        """Raises Refused if it cannot run."""
+        """Raises Refused if it cannot run, and Failed if users' code crashes or stalls as it is loaded."""
+        return supervise(self._describe, Observer()) if names_code(as_table(self.experiment)) else self._describe()
+
+    def _describe(self, _: Observer | None = None) -> Description:
         return describe(prepare(self.experiment, self.policy))
 
 

@@ -11,13 +11,13 @@ from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
 from lowtide.comparison.local import run_here, warm_context
 from lowtide.comparison.manifest import FORMAT, MANIFEST, Cell, ComparisonManifest, read_manifest, write_manifest
 from lowtide.config.legacy import with_legacy_traces
-from lowtide.runner.processes import usable_cores
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.locks import locked
+from lowtide_core.processes.children import usable_cores
 from lowtide_core.runtime.policy import RunPolicy
 
 

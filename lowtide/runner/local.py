@@ -5,7 +5,7 @@ import contextlib
 import multiprocessing.connection
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -13,13 +13,20 @@ from device_agent.runtime.service import drive_agent
 from device_agent.runtime.state_dir import StateDir
 from lowtide.runner.handle import RunHandle
 from lowtide.runner.live import coordinate
-from lowtide.runner.processes import follow_parent, process_context, usable_cores
 from lowtide.simulation.fleet import build_fleet
 from lowtide_broker.access import Tokens
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core.errors import Failed, require
 from lowtide_core.mqtt.connection import Endpoint
 from lowtide_core.mqtt.driver import ComputeThread
+from lowtide_core.processes.children import (
+    follow_parent,
+    how_it_ended,
+    process_context,
+    starting_children,
+    usable_cores,
+)
+from lowtide_core.processes.watchdog import WATCHDOG, Watchdog
 from lowtide_core.protocol.topics import COORDINATOR
 
 _LOOPBACK = "127.0.0.1"
@@ -35,9 +42,14 @@ def run_locally(handle: RunHandle, workers: int | None = None) -> None:
     # One meter cannot tell two trainings apart, so metered agents take turns in one process.
     count = 1 if resolved.experiment.fleet.meter else min(workers or usable_cores(), len(names))
     with _children() as children:
+
+        def start(name: str, target: Callable[..., None], *arguments: object) -> None:
+            children.append(context.Process(target=target, args=(WATCHDOG, *arguments), name=name))
+            with starting_children(context):
+                children[-1].start()
+
         port_out, port_in = context.Pipe(duplex=False)
-        children.append(context.Process(target=_serve_broker, args=(tokens, port_in), name="broker"))
-        children[0].start()
+        start("The broker's process", _serve_broker, tokens, port_in)
         port_in.close()
         try:
             port = port_out.recv()
@@ -45,9 +57,9 @@ def run_locally(handle: RunHandle, workers: int | None = None) -> None:
             raise Failed("The broker could not start on the loopback address.") from None
         endpoints = [Endpoint(_LOOPBACK, port, name, token) for name, token in tokens.tokens.items()]
         for index in range(count):
-            arguments = (resolved, scratch, endpoints[1 + index :: count])
-            children.append(context.Process(target=_host_agents, args=arguments, name="agents"))
-            children[-1].start()
+            start(
+                "A process that was training the model", _host_agents, resolved, scratch, endpoints[1 + index :: count]
+            )
         asyncio.run(_supervise(handle, endpoints[0], names, children))
 
 
@@ -82,21 +94,23 @@ async def _supervise(handle: RunHandle, endpoint: Endpoint, names: list[str], ch
         for child in children:
             if not child.is_alive():
                 running.cancel()
-                raise Failed(f"The process of the {child.name} died ({child.exitcode}). The same command resumes it.")
+                raise Failed(f"{child.name} {how_it_ended(child.exitcode)}. The same command resumes the run.")
     running.result()
 
 
-def _serve_broker(tokens: Tokens, port: "multiprocessing.connection.Connection[int, int]") -> None:
+def _serve_broker(watchdog: Watchdog, tokens: Tokens, port: "multiprocessing.connection.Connection[int, int]") -> None:
     from lowtide_broker.embedded import embedded_broker
 
-    follow_parent()
+    follow_parent(watchdog)
     with embedded_broker(tokens, _LOOPBACK) as broker:
         port.send(broker.port)
         threading.Event().wait()
 
 
-def _host_agents(resolved: ResolvedExperiment, scratch: Path, endpoints: Sequence[Endpoint]) -> None:
-    follow_parent()
+def _host_agents(
+    watchdog: Watchdog, resolved: ResolvedExperiment, scratch: Path, endpoints: Sequence[Endpoint]
+) -> None:
+    follow_parent(watchdog)
     devices = {device.name: device for device in build_fleet(resolved, scratch)}
 
     async def host() -> None:

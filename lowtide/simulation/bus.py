@@ -122,8 +122,8 @@ class Bus:
             if node.alive:
                 try:
                     self._instant.append((node, events.Computed(work, result())))
-                except BrokenExecutor as error:
-                    raise Failed("A worker process died. If memory ran out, lower --workers.") from error
+                except BrokenExecutor:
+                    raise
                 except Exception as error:
                     self._instant.append((node, events.Computed(work, error=error)))
 

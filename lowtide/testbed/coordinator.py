@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from lowtide.config.legacy import as_begun
 from lowtide.runner.handle import Observer, RunHandle, open_run
 from lowtide.runner.live import coordinate
 from lowtide.runner.runs import default_folder
+from lowtide.runner.supervised import supervise_run
 from lowtide.testbed.folder import Testbed
 from lowtide.testbed.grid import DefaultGrid
 from lowtide_coordinator.config.experiment import Experiment
@@ -37,8 +39,19 @@ def run_on_testbed(
     host: str | None = None,
 ) -> tuple[Summary, Path]:
     """The summary, and the folder that holds the run."""
+    cure = f"Enrol one: lowtide enroll {testbed.path} DEVICE --out FILE"
+    require(testbed.devices(), f"{testbed.path} has no devices. {cure}")
+    with testbed.sole("coordinator"):
+        table = read_settings(source, settings)
+        experiment, out, grid = _find_begun_run(testbed, source, table, out) or _new_run(testbed, source, table, out)
+        if grid is not None:
+            observer.notice(f"The server's grid is {grid}. The setting server.grid names another.")
+        run = functools.partial(_run, testbed, experiment, out, host)
+        return supervise_run(run, experiment, TESTBED, out, observer), out
+
+
+def _run(testbed: Testbed, experiment: Experiment, out: Path, host: str | None, observer: Observer) -> Summary:
     devices, endpoint = testbed.devices(), testbed.endpoint(COORDINATOR, host)
-    require(devices, f"{testbed.path} has no devices. Enrol one: lowtide enroll {testbed.path} DEVICE --out FILE")
 
     def drive(handle: RunHandle) -> None:
         testbed.note_run(handle.folder.path)
@@ -46,12 +59,7 @@ def run_on_testbed(
             observer.notice(_awaited(handle.resolved.experiment, len(devices)))
         asyncio.run(coordinate(handle, endpoint, devices))
 
-    with testbed.sole("coordinator"):
-        table = read_settings(source, settings)
-        experiment, out, grid = _find_begun_run(testbed, source, table, out) or _new_run(testbed, source, table, out)
-        if grid is not None:
-            observer.notice(f"The server's grid is {grid}. The setting server.grid names another.")
-        return open_run(_prepare(testbed, as_begun(experiment, out)), out, observer, drive), out
+    return open_run(_prepare(testbed, as_begun(experiment, out)), out, observer, drive)
 
 
 class _Run(NamedTuple):

@@ -9,14 +9,16 @@ import contextlib
 import socket
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
+from lowtide_core.errors import require
+from lowtide_core.limits import MAX_PACKET_BYTES
 from lowtide_core.runtime.backoff import Backoff
 from lowtide_core.runtime.events import Connect, Publish
 
@@ -25,6 +27,9 @@ _HANDSHAKE_S = 30.0
 _LONGEST_KEEPALIVE_S = 65_535  # 18 hours. Brokers may refuse 0, which means none
 _GOODBYE_S = 2.0
 _NOT_AUTHORISED = (134, 135)
+_AT_ONCE_S = 5.0
+_SIZE_MARGIN = 512  # bytes by which packets of one kind differ
+_CUTS_TO_BE_SURE = 3
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,39 @@ class Listener(Protocol):
         """Connecting failed, and will be tried again. `shut_out`: the broker rejected the credentials."""
 
 
+class _Sent(NamedTuple):
+    size: int
+    at: float
+
+
+@dataclass
+class _SizeLimit:
+    """Infers a broker's limit on packets. MQTT 3.1.1 cannot announce one: the broker hangs up on a larger packet."""
+
+    largest_confirmed: int = 0
+    cuts: int = 0  # in a row, each right after a packet larger than any that has got through
+
+    def on_confirmed(self, sent: _Sent) -> None:
+        if sent.size > self.largest_confirmed + _SIZE_MARGIN:
+            self.cuts = 0
+        self.largest_confirmed = max(self.largest_confirmed, sent.size)
+
+    def on_cut(self, unconfirmed: Iterable[_Sent], now: float) -> None:
+        """Raises Refused once that is no coincidence."""
+        size = max((sent.size for sent in unconfirmed if now - sent.at < _AT_ONCE_S), default=0)
+        self.cuts = self.cuts + 1 if size > self.largest_confirmed + _SIZE_MARGIN else 0
+        require(
+            self.cuts < _CUTS_TO_BE_SURE,
+            f"The broker hangs up whenever it is sent a packet of {size:,} bytes. Raise its limit on a packet's size "
+            f"to {MAX_PACKET_BYTES:,} (max_packet_size, in Mosquitto). The same command then goes on.",
+        )
+
+
 class Connection:
     """An MQTT connection that keeps reconnecting until it is closed.
 
-    Each attempt has a new paho client, since an old one would resend what it was given while offline.
+    Each attempt has a new paho client, since an old one would resend what it was given while offline. `finished` ends
+    with any exception that is not a fault of the network, the listener's included.
     """
 
     def __init__(self, endpoint: Endpoint, request: Connect, listener: Listener) -> None:
@@ -78,13 +112,14 @@ class Connection:
         self._up = False
         self._closing = False
         self._broken = asyncio.Event()
-        self._unconfirmed = 0
+        self._unconfirmed: dict[int, _Sent] = {}  # by message id, oldest first
+        self._size_limit = _SizeLimit()
         self.finished = self._loop.create_task(self._keep_connected())
 
     def publish(self, action: Publish) -> None:
         if self._client is not None and self._up:
-            self._unconfirmed += 1
-            self._client.publish(action.topic, bytes(action.packet), qos=1, retain=action.retain)
+            sent = self._client.publish(action.topic, bytes(action.packet), qos=1, retain=action.retain)
+            self._unconfirmed[sent.mid] = _Sent(len(action.topic) + len(action.packet), self._loop.time())
 
     def subscribe(self, topic: str) -> None:
         if self._client is not None and self._up:
@@ -104,7 +139,7 @@ class Connection:
             self.finished.cancel()
 
     def _leave_if_flushed(self) -> None:
-        if self._closing and self._client is not None and self._unconfirmed == 0:
+        if self._closing and self._client is not None and not self._unconfirmed:
             self._client.disconnect()
 
     async def _keep_connected(self) -> None:
@@ -119,6 +154,7 @@ class Connection:
                 return
             if self._up:
                 self._up, failures = False, 0
+                self._size_limit.on_cut(self._unconfirmed.values(), self._loop.time())
                 self._listener.on_down()
             await asyncio.sleep(_RECONNECT.delay_s(failures))
             failures += 1
@@ -142,7 +178,8 @@ class Connection:
             raise ConnectionResetError("it closed the connection")
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Nagle adds 40 ms to each exchange
         descriptor = line.fileno()
-        self._client, self._unconfirmed = client, 0
+        self._client, self._unconfirmed = client, {}
+        errors: list[Exception] = []
         self._broken.clear()
 
         def release(*_: Any) -> None:
@@ -161,9 +198,16 @@ class Connection:
             if not self._broken.is_set() and not client.want_write():
                 loop.remove_writer(descriptor)
 
+        def guarded(callback: Callable[[], None]) -> None:
+            try:
+                callback()
+            except Exception as error:  # the loop would only log it
+                errors.append(error)
+                release()
+
         def watch_writes(*_: Any) -> None:
             if not self._broken.is_set():
-                loop.add_writer(descriptor, write)
+                loop.add_writer(descriptor, guarded, write)
 
         client.on_socket_close = release
         client.on_socket_register_write = watch_writes
@@ -171,7 +215,7 @@ class Connection:
         client.on_subscribe = self._on_suback
         client.on_publish = self._on_puback
         client.on_message = self._on_message
-        loop.add_reader(descriptor, read)
+        loop.add_reader(descriptor, guarded, read)
         watch_writes()
         give_up_at = loop.time() + _HANDSHAKE_S
         try:
@@ -184,6 +228,8 @@ class Connection:
             release()
             self._client = client.on_socket_close = None
             line.close()
+        if errors:
+            raise errors[0]
 
     def _on_connack(self, client: mqtt.Client, _: Any, __: Any, reason: Any, ___: Any) -> None:
         if reason.is_failure:
@@ -197,8 +243,9 @@ class Connection:
             self._up = True
             self._listener.on_up()
 
-    def _on_puback(self, *_: Any) -> None:
-        self._unconfirmed -= 1
+    def _on_puback(self, _: mqtt.Client, __: Any, message_id: int, *___: Any) -> None:
+        if (sent := self._unconfirmed.pop(message_id, None)) is not None:
+            self._size_limit.on_confirmed(sent)
         self._leave_if_flushed()
 
     def _on_message(self, _: mqtt.Client, __: Any, message: mqtt.MQTTMessage) -> None:
@@ -214,8 +261,10 @@ async def _in_daemon_thread(call: Callable[[], object]) -> None:
     def run() -> None:
         try:
             done.set_result(call())
-        except (OSError, UnicodeError) as error:  # the latter is for a host name that cannot be one
-            done.set_exception(error if isinstance(error, OSError) else OSError(error))
+        except UnicodeError as error:  # a host name that cannot be one
+            done.set_exception(OSError(error))
+        except Exception as error:
+            done.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
     await asyncio.wrap_future(done)

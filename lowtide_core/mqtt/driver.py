@@ -42,6 +42,8 @@ class ComputeThread:
                 computed = events.Computed(work, work.call())
             except Exception as error:
                 computed = events.Computed(work, error=error)
+            except BaseException as error:  # such as SystemExit, which would end this thread without a word
+                computed = events.Computed(work, error=Failed(f"The work was ended by {error!r}."))
             with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
                 loop.call_soon_threadsafe(deliver, computed)
 
@@ -84,7 +86,7 @@ class LiveDriver:
         self._rates: Counter[str] = Counter()
 
     async def run(self) -> None:
-        """Until the machine stops. Raises what the machine or `save` raises, and Failed if shut out."""
+        """Until the machine stops. Raises what it, a callback or the connection raises, and Failed if shut out."""
         self._feed(events.Tick())
         try:
             await self._ended
@@ -104,8 +106,8 @@ class LiveDriver:
         self._feed(events.Disconnected())
 
     def on_trouble(self, text: str, *, shut_out: bool) -> None:
-        if shut_out and not self._ended.done():
-            self._ended.set_exception(Failed(f"{text}. It is not enrolled there, or has been revoked."))
+        if shut_out:
+            self._fail(Failed(f"{text}. It is not enrolled there, or has been revoked."))
         elif text != self._trouble:
             self._trouble = text
             self._notify(f"{text}. Trying again.")
@@ -131,8 +133,15 @@ class LiveDriver:
                 self._perform(action)
             self._set_timer()
         except Exception as error:  # paho and asyncio would both swallow it
-            if not self._ended.done():
-                self._ended.set_exception(error)
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error)
+
+    def _on_connection_finished(self, finished: "asyncio.Task[None]") -> None:
+        if not finished.cancelled() and (error := finished.exception()) is not None:
+            self._fail(error)
 
     def _set_timer(self) -> None:
         wake_at = self._machine.wake_at - self._missed_s
@@ -161,6 +170,7 @@ class LiveDriver:
                 self._notify(text)
             case events.Connect():
                 self._connection = Connection(self._endpoint, action, self)
+                self._connection.finished.add_done_callback(self._on_connection_finished)
             case events.Disconnect(sleep_s):
                 self._disconnect()
                 if sleep_s > _LONG_SLEEP_S:
@@ -177,5 +187,8 @@ class LiveDriver:
 
     def _sleep(self, seconds: float) -> None:
         if self._suspend is not None and self._connection is None and not self._ended.done():
-            self._missed_s += self._suspend(seconds)
+            try:
+                self._missed_s += self._suspend(seconds)
+            except Exception as error:
+                self._fail(error)
             self._set_timer()

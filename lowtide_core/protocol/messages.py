@@ -109,7 +109,7 @@ class RunConfig:
     accounting: Accounting = "savazzi"
     coefficients: dict[str, float] = field(default_factory=dict)  # those that the experiment overrides
     mode_settings: bytes = b""  # a packed record that only the mode reads
-    timeout_s: float = 3600.0  # in real time, for one training, evaluation or other call of users' code
+    timeout_s: float = 600.0  # in real time, for users' code to make progress
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,21 +5,27 @@ import queue
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import paho.mqtt.client as mqtt
+import pytest
 from paho.mqtt.enums import CallbackAPIVersion
 
 from benchmarks.lan.support import DEVICE, free_port
+from device_agent.runtime.service import serve
 from lowtide.runner.handle import Observer
 from lowtide.testbed.broker import serve_broker
 from lowtide.testbed.coordinator import run_on_testbed
-from lowtide.testbed.enrolment import enroll
+from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
+from lowtide.testbed.status import read_status
 from lowtide_coordinator.storage.record import Record
+from lowtide_core.errors import Failed
 from tests.support import program
 
 PATIENCE_S = 60
+SMALL = {"rounds": 2, "training.epochs": 1, "data.samples_per_device": 20}
 
 
 def make_testbed(folder, *devices, host="127.0.0.1", **options):
@@ -72,6 +78,31 @@ def running_broker(testbed, engine="amqtt"):
     finally:
         stop.set()
         thread.join()
+
+
+@contextlib.contextmanager
+def agents(testbed, *names, host=None, overrides=None):
+    """Each on a thread. They are stopped by revoking them, so the broker must outlive this."""
+    folder = testbed.path.parent
+    with ThreadPoolExecutor(len(names)) as pool:
+        running = [
+            pool.submit(serve, folder / f"{n}.join", host, folder / n, (overrides or {}).get(n, {}), one_run=False)
+            for n in names
+        ]
+        try:
+            if overrides:  # an agent with its own code forks, which must not find this thread inside an import
+                eventually(lambda: states(testbed, wait_s=0.1).items() >= {(name, "online") for name in names})
+            yield
+        finally:
+            for name in names:
+                revoke(testbed, name)
+        for agent in running:
+            with pytest.raises(Failed, match="revoked"):
+                agent.result(PATIENCE_S)
+
+
+def states(testbed, **options):
+    return {device.name: device.state for device in read_status(testbed, **options).devices}
 
 
 class Client:

@@ -18,6 +18,7 @@ from lowtide_core.learning.consensus import Consensus
 from lowtide_core.learning.settings import Model, Reinforcement, TaskConfig, Training
 from lowtide_core.learning.split.protocol import CutPolicy
 from lowtide_core.limits import MAX_DEVICES, MAX_ROUNDS
+from lowtide_core.processes.watchdog import DEFAULT_TIMEOUT_S
 from lowtide_profiles.grids import GridOrName
 from lowtide_profiles.library import ProfileOrName
 
@@ -98,13 +99,20 @@ class Timing:
     quorum: float = 0.5  # of the scheduled updates; with fewer, the round leaves the model as it was
     join: Duration = "5m"  # how long the first round waits for the whole fleet
     horizon: int = 32  # the longest lease, in rounds
-    timeout: Duration | None = None  # for one call of users' code, in real time. Default: a live deadline, or an hour
+    timeout: Duration | None = None  # in real time, for users' code to make progress, as by ending a batch
 
     def __post_init__(self) -> None:
         for duration in (self.deadline or "1s", self.timeout or "1s", self.join):
             parse_duration(duration)
         require(0 <= self.quorum <= 1, "quorum is a share, from 0 to 1.")
         require(1 <= self.horizon <= 1000, "horizon must be from 1 to 1000.")
+
+    def timeout_s(self, *, real_time: bool) -> float:
+        """By default, a live device is not held for long by work that has missed its deadline."""
+        if self.timeout is not None:
+            return parse_duration(self.timeout)
+        deadline_s = parse_duration(self.deadline) if self.deadline and real_time else DEFAULT_TIMEOUT_S
+        return min(max(deadline_s, 20.0), DEFAULT_TIMEOUT_S)
 
     def quorum_of(self, scheduled: int) -> int:
         return max(1, math.ceil(self.quorum * scheduled - 1e-9))

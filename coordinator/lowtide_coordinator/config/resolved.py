@@ -26,6 +26,7 @@ from lowtide_core.learning.dry_run import DryWorkload, SizeOnlyCodec
 from lowtide_core.learning.workloads import build_workload
 from lowtide_core.learning.workloads.base import Workload
 from lowtide_core.limits import MAX_ESTIMATES, MAX_PAYLOAD_BYTES
+from lowtide_core.processes.watchdog import WATCHDOG
 from lowtide_core.protocol.messages import RunConfig
 from lowtide_core.runtime.policy import RunPolicy
 from lowtide_profiles.grids import home_time_zone, open_signals
@@ -115,6 +116,7 @@ class ResolvedExperiment:
 
 def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     fleet, selection, rounds = experiment.fleet, experiment.selection, experiment.rounds
+    timeout_s = WATCHDOG.timeout_s = experiment.timing.timeout_s(real_time=policy.real_time)
     mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy)
     warnings = strategy.check(selection, fleet.devices, rounds) if mode.selects else []
     _check_needs(experiment, strategy, policy)
@@ -139,7 +141,6 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
 
     default_deadline_s = clock.round_s if clock.wall else 600.0 if policy.real_devices else _WEEK_S
     deadline_s = parse_duration(experiment.timing.deadline) if experiment.timing.deadline else default_deadline_s
-    timeout_s = deadline_s if policy.real_time and deadline_s != _WEEK_S else RunConfig.timeout_s
     config = RunConfig(
         rounds,
         clock,
@@ -158,7 +159,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         heartbeat_s=min(120.0, deadline_s / 5),
         cleanest_hour=selection.cleanest_hour,
         needs=mode.needs + (("details",) if strategy.needs_details else ()),
-        timeout_s=parse_duration(experiment.timing.timeout) if experiment.timing.timeout else timeout_s,
+        timeout_s=timeout_s,
     )
     notes = (*experiment.notes, *warnings)
     resolved = ResolvedExperiment(

@@ -11,6 +11,7 @@ from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.selection.base import FleetView, StrategyState, Traffic
 from lowtide_coordinator.storage.progress import Progress
 from lowtide_core.errors import Failed
+from lowtide_core.processes.watchdog import watched
 
 
 @dataclass
@@ -107,7 +108,8 @@ class Planner:
         fleet = replace(fleet, memory={key: list(values) for key, values in fleet.memory.items()})
         name = self.resolved.experiment.selection.strategy
         try:
-            chosen = list(self.resolved.strategy.select(fleet)) if fleet.available else []
+            with watched("The strategy", loading=True):
+                chosen = list(self.resolved.strategy.select(fleet)) if fleet.available else []
             state = {str(key): [float(value) for value in values] for key, values in fleet.memory.items()}
         except Exception as error:
             raise Failed(f"The strategy {name} failed in round {fleet.round}: {error!r}") from error

@@ -53,8 +53,8 @@ class RunFolder:
         store.resume()
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)
-        self._write_json("experiment.json", store.description())
-        self._write_json("summary.json", summarise(store))
+        _write_json(self.path / "experiment.json", store.description())
+        _write_json(self.path / "summary.json", summarise(store))
 
     def save(self, changes: Changes) -> None:
         self.store.apply(changes)
@@ -69,7 +69,7 @@ class RunFolder:
         self.resolved = self.resolved.started_at(stored.clock_start, foresight=foresight)
         self.store.set_description(stored)
         self.store.set_value("grid_hours", grid_hours(self.resolved))
-        self._write_json("experiment.json", stored)
+        _write_json(self.path / "experiment.json", stored)
 
     def finish(self, model: GlobalModel) -> Summary:
         if not self.store.can_resume():
@@ -84,20 +84,16 @@ class RunFolder:
                     self.store.set_value("model_accuracy", test["accuracy"])
         self._export()
         summary = dataclasses.replace(summarise(self.store), status="finished")
-        self._write_json("summary.json", summary)
+        _write_json(self.path / "summary.json", summary)
         self.store.set_value("exported", 1)
         shutil.rmtree(self.scratch, ignore_errors=True)
         return summary
 
     def stop(self, error: BaseException) -> None:
         """Writes out what the record holds of a run that is ending early. It can be resumed."""
-        cancelled = isinstance(error, KeyboardInterrupt)
-        cause = str(error) if isinstance(error, Failed | Refused) else repr(error)
         self.store.suspend()
-        self.store.set_value("cause", "it was stopped by Ctrl-C or a signal" if cancelled else cause)
-        self.store.set_value("stopped", "cancelled" if cancelled else "failed")
-        self._export()
-        self._write_json("summary.json", summarise(self.store))
+        self._note_time()
+        _write_stopped(self.path, self.store, error)
 
     def _export(self) -> None:
         self._rounds_file.rewrite()
@@ -107,8 +103,32 @@ class RunFolder:
     def _note_time(self) -> None:
         self.store.set_value("seconds", self._seconds_before + time.monotonic() - self._opened_at)
 
-    def _write_json(self, name: str, record: Summary | Description) -> None:
-        write_atomically(self.path / name, json.dumps(dataclasses.asdict(record), indent=2).encode() + b"\n")
+
+def record_stop(path: Path, error: BaseException) -> None:
+    """Does what `RunFolder.stop` does, for a run whose process was killed first."""
+    if not (path / DATABASE).exists():
+        return
+    with (
+        contextlib.suppress(Refused, OSError, sqlite3.OperationalError),  # the first error says more
+        locked(path / LOCK, ""),
+        Store(path / DATABASE, resumable=True) as store,
+    ):
+        if not store.value("exported"):
+            _write_stopped(path, store, error)
+
+
+def _write_stopped(path: Path, store: Store, error: BaseException) -> None:
+    cancelled = isinstance(error, KeyboardInterrupt)
+    cause = str(error) if isinstance(error, Failed | Refused) else repr(error)
+    store.set_value("cause", "it was stopped by Ctrl-C or a signal" if cancelled else cause)
+    store.set_value("stopped", "cancelled" if cancelled else "failed")
+    RoundsFile(path / "rounds.csv", store)  # which rewrites it
+    write_ledger(path / "ledger.csv", store)
+    _write_json(path / "summary.json", summarise(store))
+
+
+def _write_json(path: Path, record: Summary | Description) -> None:
+    write_atomically(path, json.dumps(dataclasses.asdict(record), indent=2).encode() + b"\n")
 
 
 @contextlib.contextmanager

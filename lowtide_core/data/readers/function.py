@@ -9,6 +9,7 @@ import numpy as np
 from lowtide_core.data.datasets import Dataset
 from lowtide_core.data.readers.arrays import Pair, from_mapping, from_pairs
 from lowtide_core.errors import Refused, refusing_failure
+from lowtide_core.processes.watchdog import watched
 
 
 def takes(function: Callable[..., object], parameter: str) -> bool:
@@ -17,7 +18,7 @@ def takes(function: Callable[..., object], parameter: str) -> bool:
 
 def call(function: Callable[..., object], origin: str, **offered: int | None) -> Dataset:
     """Of what is offered, the function is given what it names among its parameters."""
-    with refusing_failure(f"The data set {origin} could not be loaded"):
+    with refusing_failure(f"The data set {origin} could not be loaded"), watched("The data set", loading=True):
         returned = function(**{k: value for k, value in offered.items() if value is not None and takes(function, k)})
         if isinstance(returned, Mapping):
             return from_mapping(returned, origin)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.environments import ENVIRONMENTS
 from lowtide_core.plugins import is_file_reference
+from lowtide_core.processes.watchdog import made_progress, watched
 
 Observation = NDArray[Any]
 Policy = Callable[[Observation], int]
@@ -47,6 +48,7 @@ class Environment:
         for _ in range(self._episode_steps):
             action = policy(before)
             observation, reward, terminal, cut_short, _ = self._environment.step(self._first_action + action)
+            made_progress()
             after = self._encode(observation)
             require(math.isfinite(reward), f"{self._name} gave the reward {reward}.")
             yield Step(before, action, float(reward), after, bool(terminal))
@@ -73,7 +75,8 @@ def _make(name: str) -> gymnasium.Env[Any, Any]:
         f"The environment {name} could not be made", "Give a Gymnasium id, robot-grid or FILE.py:NAME."
     ):
         own = name in ENVIRONMENTS.built_in() or is_file_reference(name)
-        environment = ENVIRONMENTS.load(name)() if own else gymnasium.make(name, disable_env_checker=True)
+        with watched("The environment", loading=True):
+            environment = ENVIRONMENTS.load(name)() if own else gymnasium.make(name, disable_env_checker=True)
     if not isinstance(environment, gymnasium.Env):
         raise Refused(f"{name} returned a {type(environment).__name__}, not a gymnasium.Env.")
     return environment

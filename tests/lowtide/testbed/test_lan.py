@@ -17,33 +17,13 @@ from device_agent.runtime.service import serve
 from lowtide.runner.handle import Observer
 from lowtide.testbed.broker import ENGINES, serve_broker
 from lowtide.testbed.coordinator import run_on_testbed
-from lowtide.testbed.enrolment import enroll, revoke
+from lowtide.testbed.enrolment import enroll
 from lowtide.testbed.status import read_status
 from lowtide_core.errors import Failed, Refused
 from tests.support import program, run_tiny
-from tests.support.lan import PATIENCE_S, eventually, make_testbed, running_broker
+from tests.support.lan import SMALL, agents, eventually, make_testbed, running_broker, states
 
-SMALL = {"rounds": 2, "training.epochs": 1, "data.samples_per_device": 20}
 MODEL = "from torch import nn\ndef build(shape, classes): return nn.Sequential(nn.Flatten(), nn.Linear(784, {}))"
-
-
-@contextlib.contextmanager
-def agents(testbed, *names, host=None, overrides=None):
-    """Each on a thread. They are stopped by revoking them, so the broker must outlive this."""
-    folder = testbed.path.parent
-    with ThreadPoolExecutor(len(names)) as pool:
-        running = [
-            pool.submit(serve, folder / f"{n}.join", host, folder / n, (overrides or {}).get(n, {}), one_run=False)
-            for n in names
-        ]
-        try:
-            yield
-        finally:
-            for name in names:
-                revoke(testbed, name)
-        for agent in running:
-            with pytest.raises(Failed, match="revoked"):
-                agent.result(PATIENCE_S)
 
 
 class RecordingObserver(Observer):
@@ -55,10 +35,6 @@ class RecordingObserver(Observer):
 
     def notice(self, text):
         self.said.append(text)
-
-
-def states(testbed, **options):
-    return {device.name: device.state for device in read_status(testbed, **options).devices}
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -23,6 +23,7 @@ from lowtide_core.learning.backends.torch.format_1 import counting_layers
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.backends.torch.operations import count_forward, count_step, forward_macs
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
+from lowtide_core.processes.watchdog import watched
 from lowtide_core.protocol.arrays import Tensors
 
 _TORCH = threading.RLock()
@@ -32,7 +33,7 @@ _TORCH = threading.RLock()
 def exclusive(seed: int) -> Iterator[None]:
     """Has torch to itself, on one thread and with a generator of its own, so that results repeat."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    with _TORCH, torch.random.fork_rng(gpus):
+    with _TORCH, watched("The model"), torch.random.fork_rng(gpus):
         threads = torch.get_num_threads()
         torch.set_num_threads(int(os.environ.get("LOWTIDE_THREADS", "1")))
         torch.default_generator.manual_seed(seed)
@@ -134,7 +135,7 @@ class TorchModel(TorchModule):
 @functools.lru_cache(maxsize=2)
 def build_model(model: str, shape: tuple[int, ...], classes: int, seed: int, device: str) -> TorchModel:
     build = MODELS.load(model)
-    with exclusive(seeds.derive(seed, "model")):
+    with exclusive(seeds.derive(seed, "model")), watched("The model", loading=True):
         cure = "It is called as build(shape, classes), or as build() if it takes nothing."
         with refusing_failure(f"The model {model} could not be built", cure):
             module = build(shape, classes) if inspect.signature(build).parameters else build()

@@ -14,6 +14,7 @@ from lowtide_core.learning.backends.torch.trainer import LocalOptimizer
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._transitions import Transitions
 from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.processes.watchdog import made_progress
 from lowtide_core.protocol.arrays import Tensors
 
 _VALUES_AT_ONCE = 1 << 20  # observed values in one forward pass, which bounds its memory
@@ -60,6 +61,7 @@ def learn(
             torch.autograd.backward(loss.mean())
             optimizer.step()
             losses.append(loss.detach())
+            made_progress()
         updates -= len(batches)
         target = Target(target.tensors, target.age + len(batches))
     return _metrics(torch.cat(losses), samples), target

@@ -13,6 +13,7 @@ from lowtide_core.learning.backends.torch.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, as_inputs
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.processes.watchdog import made_progress
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 _EVALUATION_MACS = 2e8  # in one batch, which bounds its memory
@@ -130,6 +131,7 @@ class RunningMetrics:
         self._loss = self._squares = self._right = 0.0
 
     def add(self, scores: torch.Tensor, labels: torch.Tensor) -> None:
+        made_progress()
         self._pending.append((scores, labels))
         if len(self._pending) >= 256:
             self._sum()

@@ -1,0 +1,1 @@
+"""Child processes, and the supervision of users' code in them."""
