@@ -1,7 +1,9 @@
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lowtide_coordinator.accounting.ledger import ServerLedger
+from lowtide_coordinator.accounting.server_meter import ServerMeter
 from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.leases import LeasePolicy
@@ -49,11 +51,12 @@ class Coordinator(Machine):
         blobs: BlobStore,
         pace: Pace,
         snapshot: Snapshot | None = None,
+        meter: ServerMeter | None = None,
     ) -> None:
         progress.incarnation += snapshot is None
         self.progress, self._resolved, self._pace = progress, resolved, pace
         self.registry = registry = DeviceRegistry(resolved.experiment.fleet.devices, stored, expected)
-        self._ledger = ledger = ServerLedger(registry, resolved, progress, self.notify)
+        self._ledger = ledger = ServerLedger(registry, resolved, progress, self.notify, meter)
         super().__init__(topics.COORDINATOR, progress.incarnation, ledger.count_bytes)
 
         def needed_in(device: DeviceRecord, first: int) -> int:
@@ -93,7 +96,12 @@ class Coordinator(Machine):
     def handle(self, event: events.Event, now: float) -> list[events.Action]:
         if self._resolved.config.clock.wall:
             self._ledger.instant = self._resolved.config.clock.start + now - self._pace.opens_at(0)
-        return super().handle(event, now)
+        actions = super().handle(event, now)
+        if (meter := self._ledger.meter) is not None:
+            for action in actions:
+                if isinstance(action, events.Compute):
+                    action.call = functools.partial(meter.measure, action.call)
+        return actions
 
     def on_connected(self) -> None:
         if not self._restored:

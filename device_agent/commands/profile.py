@@ -68,7 +68,7 @@ def record(
     data_dir: DataDirOption = None,
     model: ModelOption = "mlp",
     epochs: CountOption = 5,
-    batch_size: CountOption = 10,
+    batch_size: Annotated[str, option("N,N", "The first is trained at every size, the rest at the largest.")] = "10,50",
     out: OutOption = _DEFAULT_FILE,
     name: NameOption = None,
     as_json: JsonOption = False,
@@ -78,11 +78,10 @@ def record(
     from device_agent.profiling.recorder import Plan, record_profile
     from lowtide_profiles.making import check_destination
 
-    sizes = sorted({int(part) if part.strip().isdecimal() else 0 for part in samples.split(",")})
-    require(sizes[0] >= 1, f"--samples takes whole numbers from 1 up, such as 150,300, not '{samples}'.")
+    sizes, batch_sizes = sorted(_counts("--samples", samples)), _counts("--batch-size", batch_size)
     opened = open_meter(meter)
     check_destination(out, opened.covers)
-    plan = Plan(task_config(dataset, data_dir, model, epochs, batch_size), sizes, repeats, window)
+    plan = Plan(task_config(dataset, data_dir, model, epochs, batch_sizes[0]), sizes, batch_sizes, repeats, window)
     _print(_save(record_profile(_name(name, out), opened, plan, say), out), as_json)
 
 
@@ -162,6 +161,12 @@ def task_config(dataset: str, data_dir: str | None, model: str, epochs: int, bat
     from lowtide_core.learning.settings import Model, TaskConfig, Training
 
     return TaskConfig(0, 1, Data(dataset, data_dir), Model(model), Training(epochs, batch_size))
+
+
+def _counts(name: str, text: str) -> list[int]:
+    counts = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
+    require(min(counts) >= 1, f"{name} takes whole numbers from 1 up, such as 10,50, not '{text}'.")
+    return list(dict.fromkeys(counts))
 
 
 def _name(name: str | None, out: Path) -> str:

@@ -1,10 +1,55 @@
 """Learns a device's idle power, and the power of work too short for its meter, from the run itself."""
 
+from itertools import pairwise, starmap
+from statistics import fmean
+
 from device_agent.energy.tally import Mark, Stretch, Tally
 
+QUIET_S = 30.0  # the shortest stretch that tells the idle power, unless that is steady
+
+_STEADY_S = (2.0, 5.0)  # the least and the most that a meter's window can ask of a steady baseline
+_STEADY = 1.005  # its highest power over its lowest
+_GLANCES_S = (0.2, 0.27, 0.23, 0.3)  # unequal, or a counter's equal steps could pass for a steady power
+_GLANCE_S = fmean(_GLANCES_S)
 _QUIET_STRETCHES = 16
+_NOISE = 0.1  # a quiet stretch that is further from the lower quartile was disturbed
 _MOST_TRAFFIC = 0.02  # of a quiet stretch's energy
 _LONGEST_POOL = 10  # in the meter's shortest windows
+
+
+class Baseline:
+    """The rest with which a run begins: short if the power is steady. Give it a mark after each pause that it asks for.
+
+    Some runs never rest again, so an error here stays in all their work.
+    """
+
+    def __init__(self, first: Mark, shortest_s: float) -> None:
+        self._marks, self._least_s = [first], min(max(shortest_s, _STEADY_S[0]), _STEADY_S[1])
+        self._glanced = 0
+
+    @property
+    def stretch(self) -> Stretch:
+        """From the counter's first step to its last, since a step may be a large part of the whole."""
+        steps = [glance.end for glance in self._glances() if glance.fine_joules]
+        ends = steps if len(steps) > 1 else self._marks
+        return Stretch(ends[0], ends[-1])
+
+    def pause_s(self) -> float:
+        """0 once it is long enough."""
+        watts = [glance.joules_without_traffic / glance.seconds for glance in self._glances() if glance.watched]
+        steady = not watts or 0 < max(watts) <= _STEADY * min(watts)
+        enough = _GLANCE_S * (len(self._marks) - 1) >= (self._least_s if steady else QUIET_S)
+        return 0.0 if enough else _GLANCES_S[self._glanced % len(_GLANCES_S)]
+
+    def note(self, mark: Mark) -> None:
+        """It begins afresh while the radio is still up from joining, whose energy is only modelled."""
+        glance, self._glanced = Stretch(self._marks[-1], mark), self._glanced + 1
+        if glance.traffic_joules > (_STEADY - 1) * glance.fine_joules and _GLANCE_S * self._glanced < QUIET_S:
+            self._marks.clear()
+        self._marks.append(mark)
+
+    def _glances(self) -> list[Stretch]:
+        return list(starmap(Stretch, pairwise(self._marks)))
 
 
 class Calibration:
@@ -22,11 +67,12 @@ class Calibration:
 
     @property
     def idle_watts(self) -> float:
-        """The lower quartile of the quiet stretches, since other programs can only add to one."""
+        """The mean of the quiet stretches near their lower quartile, since other programs can only add to one."""
         if self._given_watts is not None:
             return self._given_watts
-        quiet = sorted(self._tally.quiet_watts)
-        return quiet[len(quiet) // 4] if quiet else self._assumed_watts
+        if not (quiet := sorted(self._tally.quiet_watts)):
+            return self._assumed_watts
+        return fmean(watts for watts in quiet if abs(watts / quiet[len(quiet) // 4] - 1) <= _NOISE)
 
     @property
     def short_watts(self) -> float | None:

@@ -3,12 +3,13 @@ from dataclasses import replace
 from typing import cast
 
 from device_agent.config.device_config import DeviceConfig
+from device_agent.energy.radio import RadioTail
 from device_agent.runtime.state import Batch, RunState
 from lowtide_core.accounting import units
 from lowtide_core.accounting.accountant import CarbonAccountant
 from lowtide_core.accounting.coefficients import load_coefficients
 from lowtide_core.accounting.cost import Cost
-from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TRANSFERS, Activity, Entry
+from lowtide_core.accounting.ledger import COMPUTING, CONNECTION, TAIL, TRANSFERS, Activity, Entry
 from lowtide_core.accounting.link import Direction
 from lowtide_core.grid.signal import Uncovered
 from lowtide_core.limits import MAX_ENTRIES
@@ -27,12 +28,13 @@ class DeviceLedger:
         self._device, self._run, self.instant = device, run, instant
         self.unsaved: list[Entry] = []  # for the device's own ledger file
         self.accountant = CarbonAccountant(device.intensity(run.config), run.config.pue)
-        table = load_coefficients(run.config.coefficients)
+        self.table = table = load_coefficients(run.config.coefficients)
         self.link = load_link(device.link, run.config.accounting, table)
         self.power = device.power(run.config, table) if run.config.accounting == "physical" else None
         self.whole_meter = device.estimator.whole_meter if self.power else None
         if self.power is not None and self.whole_meter is not None:
             self.power = replace(self.power, metered=True)
+        self.radio: RadioTail | None = None  # under a meter of the whole device
         self.changed = False  # whether the run's state must be saved, although there may be no new row
 
     def as_recorded(self, cost: Cost) -> Cost:
@@ -48,21 +50,33 @@ class DeviceLedger:
     def _count(self, direction: Direction, detail: str, size: int) -> None:
         key = f"{direction} {detail}"
         self._run.unrecorded_bytes[key] = self._run.unrecorded_bytes.get(key, 0) + size
+        if self.radio is not None:
+            self.radio.on_packet()
 
     def unrecorded_joules(self) -> float:
         """Of the traffic that is not yet in a row."""
         sizes, pue = self._run.unrecorded_bytes.items(), self.accountant.pue
-        return sum(self.link.joules(cast(Direction, key.split()[0]), size, pue) for key, size in sizes)
+        joules = sum(self.link.joules(cast(Direction, key.split()[0]), size, pue) for key, size in sizes)
+        return joules + (self.radio.unrecorded_joules if self.radio else 0.0)
 
-    def record_connection(self) -> None:
-        """In the round for which it woke."""
-        if self.link.connection_joules:
+    def record_connection(self, *, logs_in: bool = True) -> None:
+        """In the round for which it woke. Where tails are counted apart, only a login is left to pay for."""
+        if (link := self.link).connection_joules:
+            if self.radio is not None:
+                link = replace(link, connection_joules=self.radio.login_joules * logs_in)
+                self.radio.on_packet()
             round = min(max(self._run.round, self._run.until), self._run.config.rounds - 1)
-            self.record(self.accountant.connection(round, self.link, self.instant()))
+            self.record(self.accountant.connection(round, link, self.instant()))
+
+    def record_unread_work(self, round: int, activity: Activity, cost: Cost) -> None:
+        """Work that no meter was read for, though one of the whole device has counted it."""
+        if self._run.tally is not None:
+            self._run.tally.work_joules += self.as_recorded(cost).joules or 0.0
+        self.record_work(round, activity, 0, cost)
 
     def record_work(self, round: int, activity: Activity, attempt: int, cost: Cost, detail: str = "") -> None:
         if activity == "training" and cost.seconds and not self._run.config.sleeps:
-            self.record_connection()  # it stays connected, yet its radio has to wake to send the result
+            self.record_connection(logs_in=False)  # it stays connected, yet its radio has to wake to send the result
         if self.power is not None and cost.scope == "wall":  # a companion tells its scope only with a reading
             self.power = self.power.with_efficiency(1.0)
         cost = self.as_recorded(cost)
@@ -73,6 +87,8 @@ class DeviceLedger:
         for key, size in run.unrecorded_bytes.items():
             direction, detail = key.split()
             self.record(self.accountant.traffic(round, cast(Direction, direction), detail, size, self.link, now))
+        if self.radio is not None and (joules := self.radio.take_joules()):
+            self.record_work(round, "wake", 0, Cost(joules, 0.0, "modelled", self.link.name), TAIL)
         if self.power is None:
             if run.idle_s > 0 and (watts := estimator.idle_watts) is not None:
                 self.record_work(round, "idle", 0, Cost(watts * run.idle_s, run.idle_s, "modelled", estimator.name))
@@ -105,7 +121,7 @@ class DeviceLedger:
             self.record(replace(entry, source="unknown", note=str(error)))
 
     def record(self, entry: Entry) -> None:
-        if self._run.tally is not None and (entry.activity in TRANSFERS or entry.detail == CONNECTION):
+        if self._run.tally is not None and (entry.activity in TRANSFERS or entry.detail in (CONNECTION, TAIL)):
             self._run.tally.traffic_joules += entry.joules or 0.0
         self.unsaved.append(entry)
         if self._device.shares_details:

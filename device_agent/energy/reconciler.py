@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Self
 
 from device_agent.config.device_config import DeviceConfig
-from device_agent.energy.calibration import Calibration
+from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
 from device_agent.energy.ledger import DeviceLedger
+from device_agent.energy.radio import RadioTail
 from device_agent.energy.seat import Seat
 from device_agent.energy.tally import Mark, Stretch, Tally, share_of_member, shares_of
 from device_agent.meters import ContinuousMeter
@@ -15,13 +16,10 @@ from device_agent.meters.support.counter import Count, EnergyCounter
 from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import RunState
 from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
-from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.runtime.coroutines import Cancelled, Condition, Coroutine, compute, wait_until
 from lowtide_core.runtime.machine import Machine
 
-_BASELINE_S = (0.5, 5.0)  # the least and the most for which a device rests as it joins, to measure its idle power
-_QUIET_S = 30.0  # the shortest stretch that tells the idle power later on
 _SAVE_S = 600.0  # saving each count would wear out an SD card
 _MOST_UNATTRIBUTED = 0.05
 _STOPPED = "the agent was stopped; this is what the meter counted above idle until it came back"
@@ -39,6 +37,7 @@ class Reconciler:
         self._seat = Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
         self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name)
         self._calibration = Calibration(self._tally, meter.shortest_s, meter.idle_watts, self._power.rest_watts)
+        ledger.radio = RadioTail(self._tally, ledger.link, ledger.table, lambda: machine.port.now)
         self._counter: EnergyCounter | None = None
         self._changed, self._ready, self._working = Condition(), False, False
         self._on_closed: Callable[[], None] | None = None
@@ -84,7 +83,7 @@ class Reconciler:
         elif short := stretch.seconds < meter.shortest_s:
             cost = self._cost_of_short(seconds)
         else:
-            cost = self._cost_of(stretch)
+            cost = stretch.as_cost(self._meter, self._calibration.idle_watts)
         joules = self._ledger.as_recorded(cost).joules or 0.0
         if short:
             self._calibration.note_short_work(stretch, joules)
@@ -102,11 +101,11 @@ class Reconciler:
         try:
             self._resume(earlier, self._mark((yield from compute(counter.read))))
             if not self._calibration.knows_idle:
-                yield from self._rest(counter, min(max(self._meter.shortest_s, _BASELINE_S[0]), _BASELINE_S[1]))
+                yield from self._measure_baseline(counter)
             self._ready = True
             self._changed.notify_all()
             while self._on_closed is None:
-                yield from self._rest(counter, max(_QUIET_S, self._meter.shortest_s))
+                yield from self._rest(counter, max(QUIET_S, self._meter.shortest_s))
         except Cancelled:
             yield from compute(counter.close)
         else:
@@ -131,7 +130,7 @@ class Reconciler:
         if (entry := run.running) is not None:
             stretch = Stretch(tally.working_since or mark, mark)
             if stretch.seconds and not stretch.unread_s and not self._meter.shelf:
-                cost = self._ledger.as_recorded(self._cost_of(stretch))
+                cost = self._ledger.as_recorded(stretch.as_cost(self._meter, self._calibration.idle_watts))
                 cost = replace(cost, seconds=0.0, source="modelled", note=_STOPPED)  # nobody knows when it ended
                 tally.work_joules += cost.joules or 0.0
                 self._ledger.record_work(entry.round, entry.activity, entry.attempt, cost)
@@ -141,6 +140,15 @@ class Reconciler:
             self._settle(self._mark(mark.count), awake=entry is not None)
         run.running = tally.working_since = None
         self._ledger.changed = True
+
+    def _measure_baseline(self, counter: EnergyCounter) -> Coroutine[None]:
+        assert self._tally.latest is not None
+        baseline = Baseline(self._tally.latest, self._meter.shortest_s)
+        while pause_s := baseline.pause_s():
+            if (yield from wait_until(self._changed, lambda: self._on_closed, self._machine.port.now + pause_s)):
+                return
+            baseline.note(self._mark((yield from compute(counter.read))))
+        self._calibration.note_rest(baseline.stretch, alone=self._seat.alone)
 
     def _rest(self, counter: EnergyCounter, seconds: float) -> Coroutine[None]:
         """Waits, and then takes a count unless the device is at work."""
@@ -154,7 +162,7 @@ class Reconciler:
         if stretch.seconds >= 0.9 * seconds:
             self._calibration.note_rest(stretch, alone=alone)
         self._calibration.close_pool(stretch.end, alone=alone)
-        if self._ready and (self._run.round != self._round or count.at - tally.settled.count.at >= HOUR_S):
+        if self._run.round != self._round or count.at - tally.settled.count.at >= HOUR_S:
             self._settle(stretch.end)
         elif count.at // _SAVE_S != stretch.start.count.at // _SAVE_S:
             self._ledger.changed = True
@@ -165,11 +173,6 @@ class Reconciler:
             self._power = self._ledger.power = replace(self._power, on_shelf=True)
         tally.latest = Mark(count, tally.traffic_joules + self._ledger.unrecorded_joules(), tally.work_joules)
         return tally.latest
-
-    def _cost_of(self, stretch: Stretch) -> Cost:
-        meter, idle_watts = self._meter, self._calibration.idle_watts
-        joules, note = max(0.0, stretch.joules_without_traffic), f"idle is {idle_watts:.4g} W"
-        return Cost(joules, stretch.seconds, meter.source, meter.name, meter.covers, note, idle_watts, meter.scope)
 
     def _cost_of_short(self, seconds: float) -> Cost:
         meter, profile, idle_watts = self._meter, self._profile, self._calibration.idle_watts
@@ -193,11 +196,8 @@ class Reconciler:
             power = replace(self._power, suspends=False) if awake else self._power
             shares = list(shares_of(stretch, self._calibration.idle_watts, power, self._counter.failure))
         round = min(run.round, run.config.rounds - 1) if round is None else round
-        for activity, joules, seconds, measured, note, boundary in shares:
-            tally.unattributed_joules += joules * (activity == "unattributed")
-            if joules or seconds:
-                source = meter.source if measured else "modelled"
-                entry = Entry(round, activity, joules=joules, seconds=seconds, source=source, boundary=boundary)
-                entry = replace(entry, meter=meter.name, covers=meter.covers, note=note)
-                self._ledger.record_throughout(entry, stretch.seconds)
+        for share in shares:
+            tally.unattributed_joules += share.joules * (share.activity == "unattributed")
+            if share.joules or share.seconds:
+                self._ledger.record_throughout(share.as_entry(round, meter), stretch.seconds)
         self._ledger.changed = True

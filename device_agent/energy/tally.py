@@ -1,11 +1,13 @@
 """Splits what a whole-device meter counted into ledger rows that add up to it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from device_agent.meters import Meter
 from device_agent.meters.support.counter import Count
-from lowtide_core.accounting.ledger import ON_SHELF, Activity, Boundary
+from lowtide_core.accounting.cost import Cost
+from lowtide_core.accounting.ledger import ON_SHELF, Activity, Boundary, Entry
 from lowtide_core.accounting.power import DevicePower
 
 _UNREAD = "the meter was not read, and has no counter that kept running: the agent was stopped, or the device suspended"
@@ -52,8 +54,17 @@ class Stretch:
         return self.end.work_joules - self.start.work_joules
 
     @property
+    def fine_joules(self) -> float:
+        return self.end.count.fine_joules - self.start.count.fine_joules
+
+    @property
     def joules_without_traffic(self) -> float:
-        return self.end.count.fine_joules - self.start.count.fine_joules - self.traffic_joules
+        return self.fine_joules - self.traffic_joules
+
+    def as_cost(self, meter: Meter, idle_watts: float) -> Cost:
+        """Of the work that filled it."""
+        joules, note = max(0.0, self.joules_without_traffic), f"idle is {idle_watts:.4g} W"
+        return Cost(joules, self.seconds, meter.source, meter.name, meter.covers, note, idle_watts, meter.scope)
 
 
 @dataclass(slots=True)
@@ -67,6 +78,7 @@ class Tally:
     working_since: Mark | None = None
     traffic_joules: float = 0.0  # in the ledger's rows so far
     work_joules: float = 0.0
+    tail_joules: float = 0.0  # of the radio, and not yet in a row
     unattributed_joules: float = 0.0
     quiet_watts: list[float] = field(default_factory=list)  # of the latest stretches without work
     short_joules: float = 0.0  # above idle, of all work that was too short for the meter and has been measured in bulk
@@ -82,6 +94,11 @@ class Share(NamedTuple):
     measured: bool = True
     note: str = ""
     boundary: Boundary = "wall"
+
+    def as_entry(self, round: int, meter: Meter) -> Entry:
+        entry = Entry(round, self.activity, joules=self.joules, seconds=self.seconds, boundary=self.boundary)
+        source = meter.source if self.measured else "modelled"
+        return replace(entry, source=source, meter=meter.name, covers=meter.covers, note=self.note)
 
 
 def shares_of(stretch: Stretch, idle_watts: float, power: DevicePower, failure: str = "") -> Iterator[Share]:

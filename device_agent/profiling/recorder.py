@@ -24,12 +24,15 @@ class Plan:
 
     task_config: TaskConfig
     sizes: Sequence[int]  # in samples
+    batch_sizes: Sequence[int]  # the first at every size, and the others at the largest
     repeats: int
     window_s: float  # a training is repeated for this long, or for as long as the meter needs
 
 
 def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], None]) -> Profile:
-    trainings = dict(_training(plan.task_config, samples) for samples in plan.sizes)
+    shapes = [(samples, plan.batch_sizes[0]) for samples in plan.sizes]
+    shapes += [(max(plan.sizes), batch_size) for batch_size in plan.batch_sizes[1:]]
+    trainings = dict(_training(plan.task_config, *shape) for shape in shapes)
     window_s = max(plan.window_s, meter.shortest_s)
     say(f"Recording with {meter.name}, for at least {window_s * (plan.repeats * len(trainings) + 2):.0f} s.")
 
@@ -45,7 +48,8 @@ def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], Non
         for work_size, train in trainings.items():
             cost = read(meter, train, window_s)
             readings[work_size].append(cost)
-            say(f"{work_size.samples} samples: {cost.joules:.4g} J in {cost.seconds:.3g} s ({cost.source})")
+            what = f"{work_size.samples} samples in batches of {work_size.batch_size}"
+            say(f"{what}: {cost.joules:.4g} J in {cost.seconds:.3g} s ({cost.source})")
     how = "Recorded with" if meter.source == "measured" else "Modelled, not measured, with"
     source = f"{how} {meter.name} on {platform.system()} {platform.machine()}, {datetime.now(UTC):%Y-%m-%d}."
     return replace(
@@ -66,7 +70,9 @@ def read_idle_watts(meter: Meter, window_s: float) -> float:
     return (rest.joules or 0.0) / rest.seconds
 
 
-def _training(task_config: TaskConfig, samples: int) -> tuple[WorkSize, Callable[[], object]]:
-    workload = build_workload(replace(task_config, data=replace(task_config.data, samples_per_device=samples)), TESTBED)
+def _training(task_config: TaskConfig, samples: int, batch_size: int) -> tuple[WorkSize, Callable[[], object]]:
+    data = replace(task_config.data, samples_per_device=samples)
+    training = replace(task_config.training, batch_size=batch_size)
+    workload = build_workload(replace(task_config, data=data, training=training), TESTBED)
     size, context = workload.work_size(workload.prepare(0)), workload.context(0, 0)
     return size, functools.partial(workload.train, workload.initial(context), context)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_core.accounting import units
-from lowtide_core.accounting.ledger import CONNECTION, TRANSFERS, Entry
+from lowtide_core.accounting.ledger import CONNECTION, TAIL, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 
@@ -44,6 +44,14 @@ class Prices:
         elif entry.detail == CONNECTION:
             joules = link.connection_joules
         return replace(entry, joules=joules, grams=units.grams(joules, rate))
+
+
+def without_tails(rows: list[Rated]) -> Iterator[Rated]:
+    """A metered radio's tails are its own link's. Its connections stand for them, also those that cost no login."""
+    rates = {entry.device: rate for entry, rate in rows if entry.detail == TAIL}
+    for entry, rate in rows:
+        if entry.detail != TAIL:
+            yield entry, rates.get(entry.device) if rate is None and entry.detail == CONNECTION else rate
 
 
 def with_connections(rows: list[Rated], fallback_rate: float) -> Iterator[Rated]:

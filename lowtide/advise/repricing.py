@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lowtide.advise.prices import Prices, as_physical, with_connections
+from lowtide.advise.prices import Prices, as_physical, with_connections, without_tails
 from lowtide.advise.scenarios import resolve_for_advice
 from lowtide.config.experiment_file import read_settings
 from lowtide.simulation.fleet import build_fleet
@@ -88,6 +88,7 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
     on_server = ("server",) if description.accounting == "physical" else ("server", "download")
     rate = _new_rates(resolve_for_advice(after), devices, on_server, testbed=testbed) if new_grids else None
     rated = [(e, rate(e) if rate else e.grams_per_kwh) for e in ledger if e.activity not in _DERIVED]
+    rated = list(without_tails(rated))
     coefficients = load_coefficients(after.coefficients)
     if accounting != description.accounting:
         server_round = before.server.pue * coefficients["server_round"].central

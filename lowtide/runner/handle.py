@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lowtide.results import read
+from lowtide.runner.server_meter import open_server_meter
+from lowtide_coordinator.accounting.server_meter import ServerMeter
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.rounds.pace import Pace
 from lowtide_coordinator.server import Coordinator, Snapshot
@@ -32,8 +34,8 @@ class RunHandle:
 
     coordinator: Coordinator
 
-    def __init__(self, folder: RunFolder, observer: Observer) -> None:
-        self.folder, self.observer = folder, observer
+    def __init__(self, folder: RunFolder, observer: Observer, meter: ServerMeter | None = None) -> None:
+        self.folder, self.observer, self._meter = folder, observer, meter
 
     @property
     def resolved(self) -> ResolvedExperiment:
@@ -42,7 +44,8 @@ class RunHandle:
     def start(self, expected: Sequence[str], pace: Pace, snapshot: Snapshot | None = None) -> Coordinator:
         store, blobs = self.folder.store, self.folder.blobs
         progress = replace(store.progress(), grams=store.total_grams(), waiting="")
-        self.coordinator = Coordinator(self.resolved, progress, store.devices(), expected, blobs, pace, snapshot)
+        parts = self.resolved, progress, store.devices(), expected, blobs, pace
+        self.coordinator = Coordinator(*parts, snapshot, self._meter)
         return self.coordinator
 
     def save(self, changes: Changes) -> None:
@@ -57,12 +60,12 @@ def open_run(
     resolved: ResolvedExperiment, out: Path, observer: Observer, drive: Callable[[RunHandle], None]
 ) -> Summary:
     """Begins or resumes the run in `out`. `drive` starts the coordinator, and runs it until it stops."""
-    with open_folder(out, resolved) as folder:
+    with open_server_meter(resolved) as meter, open_folder(out, resolved) as folder:
         if folder is None:
             observer.notice(f"The run in {out} has already finished.")
             return read(out).summary
         for warning in resolved.warnings:
             observer.notice(f"Warning: {warning}")
         observer.started(out, folder.store.progress().round, resolved.config.rounds)
-        drive(handle := RunHandle(folder, observer))
+        drive(handle := RunHandle(folder, observer, meter))
         return folder.finish(handle.coordinator.model)

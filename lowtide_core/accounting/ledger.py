@@ -20,6 +20,7 @@ COMPUTING: tuple[Activity, ...] = ("training", "evaluation", "collection")
 TRANSFERS: tuple[Direction, ...] = get_args(Direction)
 COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
 CONNECTION = "connection"  # the detail of a `wake` row for connecting once
+TAIL = "tail"  # that of one for the time that a radio stayed up after its packets
 ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose device's grid is not known
 ON_SHELF = "its work and traffic are in the total of a meter that another device reports"
 OVERRAN = "it did not fit in the device's hours, and is priced over all the time that it took"

@@ -1,7 +1,7 @@
 """Makes a profile from readings, and adds one profile to another."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, linear_regression, stdev
@@ -89,9 +89,13 @@ def _recording(work_size: WorkSize, costs: Sequence[Cost]) -> Recording:
     )
 
 
-def _fixed_joules(recordings: Iterable[Recording]) -> float | None:
-    """Where the line through several sizes of one model's training meets no work at all. None if there is no line."""
-    points = [(equivalent_macs(recording.work_size), recording.joules or 0.0) for recording in recordings]
+def _fixed_joules(recordings: Sequence[Recording]) -> float | None:
+    """Where the line through several sizes of one model's training meets no work at all. None if there is no line.
+
+    Only the first batch size counts, since what a step costs is not known yet.
+    """
+    alike = [each for each in recordings if each.batch_size == recordings[0].batch_size]
+    points = [(equivalent_macs(each.work_size), each.joules or 0.0) for each in alike]
     if len({work for work, _ in points}) < 2:
         return None
     slope, intercept = linear_regression(*zip(*points, strict=True))

@@ -1,10 +1,15 @@
 """Stand-in hardware with known idle, training and radio power, a meter that sees all of it, and a world of both."""
 
+import itertools
+import math
+import random
 import uuid
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 from unittest import mock
 
+from device_agent.energy.estimator import EnergyEstimator
 from device_agent.energy.metered import LocalMeterReader, MeterEstimator, ShelfEstimator
 from device_agent.meters import CountingMeter, Place, SampledMeter
 from lowtide.simulation.fleet import build_fleet
@@ -15,61 +20,105 @@ from lowtide_core.runtime import events
 from lowtide_core.runtime.policy import REPLAY, TESTBED
 from tests.support import simulation, tiny
 
-IDLE_WATTS, TRAINING_WATTS = 2.7, 3.9  # the second above the first
-UP, DOWN, CONNECTION = 0.8, 0.3, 0.6  # J/MB, J/MB and J
-COEFFICIENTS = {"coefficients.wifi_up": UP, "coefficients.wifi_down": DOWN, "coefficients.wifi_connection": CONNECTION}
+IDLE_WATTS, TRAINING_WATTS, EVALUATION_WATTS = 2.7, 3.9, 2.6  # the last two above the first
 EPOCH = 1.7e9
 
 
-class Hardware:
-    """Draws power for what its agent is seen to do, and knows nothing of ledgers."""
+class Radio(NamedTuple):
+    """It pays for each byte and each login, and stays up for a while after any packet."""
 
-    def __init__(self, clock, stays_connected=False):
-        self._stays_connected, self._radio_asleep = stays_connected, False  # it winds down during a training
-        self.clock, self.radio, self.busy = clock, Counter(), []
-        self.readings = []  # the instant and the joules of each
+    up: float  # J/MB
+    down: float
+    login_joules: float
+    tail_s: float
+    tail_watts: float
+
+    @property
+    def connection(self):
+        return self.login_joules + self.tail_s * self.tail_watts
+
+    def settings(self, link):
+        keys = ("up", "down", "connection", *("tail_s", "tail_watts") * bool(self.tail_s))
+        return {"fleet.link": link} | {f"coefficients.{link}_{key}": getattr(self, key) for key in keys}
+
+
+RADIOS = {
+    "wifi": Radio(0.8, 0.3, 0.55, 0.2, 0.25),
+    "lte": Radio(1.4, 0.4, 0.9, 10.0, 1.2),
+    "ethernet": Radio(0.02, 0.02, 0, 0, 0),
+}
+UP, DOWN, CONNECTION = 0.8, 0.3, 0.6  # of that Wi-Fi
+
+
+class Hardware:
+    """Draws power for what its agent is seen to do, and knows nothing of ledgers.
+
+    `noise` is the standard deviation of its idle power in each second, and of each job's power, as a share.
+    """
+
+    def __init__(self, clock, radio, noise, seed):
+        self.clock, self._radio, self._noise, self._seed = clock, radio, noise, seed
+        self.spent = Counter()  # at an instant
+        self.busy, self._radio_up = [], []  # each a start, an end, an activity and watts
+        self._idle_joules, self._idle_noise = [0.0], random.Random(f"{seed} idle")  # up to each second
+        self.readings = []  # the instant, the joules shown, and the truth of each
 
     def truth(self):
-        training_s = sum(min(end, self.clock()) - start for start, end in self.busy)
-        return self.radio + Counter(training=TRAINING_WATTS * training_s, idle=IDLE_WATTS * self.clock())
+        now, joules = self.clock(), Counter(self.spent)
+        for start, end, activity, watts in itertools.chain(self.busy, self._radio_up):
+            joules[activity] += watts * (min(end, now) - start)
+        while len(self._idle_joules) < now + 2:
+            self._idle_joules.append(self._idle_joules[-1] + IDLE_WATTS * self._idle_noise.gauss(1, self._noise))
+        before, after = self._idle_joules[int(now) : int(now) + 2]
+        joules["idle"] = before + (after - before) * (now % 1)
+        return joules
 
     def watch(self, agent):
         handle = agent.handle
 
         def watched(event, now):
             if isinstance(event, events.Received):
-                self.radio["download"] += DOWN * event.link_bytes / 1e6
+                self._on_air("download", self._radio.down * event.link_bytes / 1e6)
             actions = handle(event, now)
             for action in actions:
                 if isinstance(action, events.Publish):
-                    if self._radio_asleep and now >= self.busy[-1][1]:
-                        self.radio["wake"], self._radio_asleep = self.radio["wake"] + CONNECTION, False
-                    self.radio["upload"] += UP * wire.link_bytes(action.topic, len(action.packet)) / 1e6
+                    self._on_air("upload", self._radio.up * wire.link_bytes(action.topic, len(action.packet)) / 1e6)
                 elif isinstance(action, events.Connect):
-                    self.radio["wake"], self._radio_asleep = self.radio["wake"] + CONNECTION, False
+                    self._on_air("wake", self._radio.login_joules)
                 elif isinstance(action, events.Compute) and action.seconds:
-                    self.busy.append((now, now + action.seconds))
-                    self._radio_asleep = self._stays_connected
+                    evaluates = action.call.func.__name__ in ("_probe", "_observe")
+                    activity, watts = ("evaluation", EVALUATION_WATTS) if evaluates else ("training", TRAINING_WATTS)
+                    watts *= random.Random(f"{self._seed} {now}").gauss(1, self._noise)
+                    self.busy.append((now, now + action.seconds, activity, watts))
             return actions
 
         agent.handle = watched
 
     def halt(self):
-        self.busy = [(start, min(end, self.clock())) for start, end in self.busy]
+        self.busy = [(start, min(end, self.clock()), *rest) for start, end, *rest in self.busy]
+
+    def _on_air(self, activity, joules):
+        self.spent[activity] += joules
+        now = start = self.clock()
+        if self._radio_up and self._radio_up[-1][1] > now:
+            start = self._radio_up.pop()[0]
+        self._radio_up.append((start, now + self._radio.tail_s, "wake", self._radio.tail_watts))
 
 
 class Socket(CountingMeter):
-    """Counts all that some hardware has ever drawn."""
+    """Counts all that some hardware has ever drawn, in steps that it does not declare."""
 
     name, covers, scope, period_s, shortest_s = "socket", "the wall socket", "wall", 1e6, 0.0
+    step = 1e-9
 
     def __init__(self, place, *behind):
         super().__init__(place)
         self._behind = behind
 
     def counters_joules(self):
-        joules = sum(sum(hardware.truth().values()) for hardware in self._behind)
-        self._behind[0].readings.append((self._behind[0].clock(), joules))
+        truths = [hardware.truth() for hardware in self._behind]
+        joules = self.step * math.floor(sum(truth.total() for truth in truths) / self.step)
+        self._behind[0].readings.append((self._behind[0].clock(), joules, truths[0]))
         return [123_456 + joules]
 
     def watts(self):
@@ -88,17 +137,40 @@ class Shunt(SampledMeter):
         return IDLE_WATTS
 
 
+def joules_by_activity(rows):
+    sums = Counter()
+    for row in rows:
+        sums["upload" if row.activity == "peer" else row.activity] += row.joules or 0
+    return sums
+
+
+def kill_in_mid_training(world, name, downtime_s):
+    busy = world.start().hardware[name].busy
+    world.run(until=lambda: busy and busy[-1][2] == "training")
+    start, end, *_ = busy[-1]
+    world.bus.at((start + end) / 2, lambda: world.crash(name, downtime_s))
+    return world.run()
+
+
 class MeteredWorld(simulation.World):
     """Each device has a meter of its own, or else one for the `shelf`. A restarted agent opens its meter afresh."""
 
-    def __init__(self, folder, settings, meter=Socket, shelf=False, **attributes):
-        link = {} if "accounting" in settings else COEFFICIENTS
-        resolved = prepare(tiny(link | {"timing.deadline": "3h", "fleet.devices": 3} | settings), TESTBED)
-        parts = resolved, describe(resolved), build_fleet(replace(resolved, policy=REPLAY))
-        with mock.patch.object(simulation, "marking_experiment", lambda *_: parts):
+    def __init__(self, folder, settings, meter=Socket, shelf=False, *, link="wifi", noise=0.0, seed=0, **attributes):
+        given = {} if settings.get("accounting") == "savazzi" else RADIOS[link].settings(link)
+        resolved = prepare(tiny(given | {"timing.deadline": "3h", "fleet.devices": 3} | settings), TESTBED)
+        fleet = [replace(device, policy=TESTBED) for device in build_fleet(replace(resolved, policy=REPLAY))]
+        with mock.patch.object(simulation, "marking_experiment", lambda *_: (resolved, describe(resolved), fleet)):
             super().__init__(folder)
-        self.hardware = {name: Hardware(lambda: self.bus.now, not resolved.config.sleeps) for name in self.devices}
+        self.hardware = {n: Hardware(lambda: self.bus.now, RADIOS[link], noise, f"{seed} {n}") for n in self.devices}
         self._meter, self._shelf, self._attributes = meter, shelf, attributes
+
+    def slowed(self, factor):
+        """Its devices take that many times as long over their work."""
+        for name, device in self.devices.items():
+            profile = device.estimator.profile
+            profile = replace(profile, active_watts=profile.active_watts / factor)
+            self.devices[name] = replace(device, estimator=EnergyEstimator(profile.name, profile))
+        return self
 
     def start(self, *names):
         devices = [name for name in names or self.devices if name in self.devices]
@@ -119,8 +191,14 @@ class MeteredWorld(simulation.World):
 
     def counted(self, name):
         """The seconds and the joules between the meter's first reading and its last."""
-        (began, first), *_, (ended, last) = self.hardware[name].readings
+        (began, first, _), *_, (ended, last, _) = self.hardware[name].readings
         return ended - began, last - first
+
+    def errors(self, name):
+        """For each activity, its rows over the truth, less 1. The device connects before its meter's first reading."""
+        (*_, first), *_, (*_, truth) = self.hardware[name].readings
+        truth, sums = truth - Counter(idle=first["idle"]), joules_by_activity(self.rows(name))
+        return {activity: sums[activity] / joules - 1 for activity, joules in truth.items()}
 
     def _estimator(self, name):
         booted = self.bus.now  # a monotonic clock starts again

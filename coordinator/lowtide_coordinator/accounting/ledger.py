@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_coordinator.accounting.rest import RestCounter
+from lowtide_coordinator.accounting.server_meter import ServerMeter, ServerReading
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_coordinator.modes.base import Transfer
@@ -14,6 +15,7 @@ from lowtide_core.accounting.ledger import CONNECTION, ON_SERVER_GRID, OVERRAN, 
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.protocol.messages import CheckIn
+from lowtide_core.runtime.coroutines import Coroutine, compute
 from lowtide_core.runtime.port import TrafficKind
 from lowtide_profiles.links import transfer_s
 
@@ -30,8 +32,14 @@ class ServerLedger:
     """
 
     def __init__(
-        self, registry: DeviceRegistry, resolved: ResolvedExperiment, progress: Progress, notify: Callable[[str], None]
+        self,
+        registry: DeviceRegistry,
+        resolved: ResolvedExperiment,
+        progress: Progress,
+        notify: Callable[[str], None],
+        meter: ServerMeter | None = None,
     ) -> None:
+        self.meter, self._reading = meter, ServerReading([], [])
         self._progress, self._notify = progress, notify
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
@@ -91,12 +99,26 @@ class ServerLedger:
     def round_s(self, working_s: float) -> float:
         return working_s if self._rest is None else self._rest.round_s(working_s)
 
+    def read_meter(self, round: int) -> Coroutine[None]:
+        """Just before the round commits. `record_rest` then records the reading."""
+        if (meter := self.meter) is not None:
+            self._reading = yield from compute(lambda: meter.read(round))
+
     def record_rest(self, round: int, working_s: float) -> None:
-        """What all the hardware drew in a round besides its work."""
+        """What all the hardware drew in a round besides the devices' work and the server's modelled work."""
+        for cost in self._reading.work:
+            self._record_server(round, "computing", cost)
+        if overhead := (self._accountant.pue - 1) * sum(cost.joules or 0.0 for cost in self._reading.work):
+            self._record_server(round, "pue", Cost(overhead, 0.0, "modelled", "server.pue", "the server's building"))
         if self._rest is not None:
-            self.unsaved += self._rest.rows(round, working_s)
+            self.unsaved += self._rest.rows(round, working_s, self._reading.rest)
 
     def record_server(self, round: int, detail: str, cost: Cost, device: str = "") -> None:
+        """A model of the server's energy. A meter replaces that of its work, though not of its waiting."""
+        if self.meter is None or detail == "idle":
+            self._record_server(round, detail, cost, device)
+
+    def _record_server(self, round: int, detail: str, cost: Cost, device: str = "") -> None:
         """Work that is done again after a crash is a further attempt."""
         attempts, key = self._progress.server_attempts, f"{device} {detail}"
         attempts[key], self._progress.unsaved = attempts.get(key, -1) + 1, True

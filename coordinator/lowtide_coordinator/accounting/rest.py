@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lowtide_coordinator.accounting.overheads import overheads
@@ -39,10 +39,12 @@ class RestCounter:
         if (rate := row.grams_per_kwh) is not None:
             self._latest_rates[grid] = rate
 
-    def rows(self, round: int, working_s: float) -> Iterator[Entry]:
+    def rows(self, round: int, working_s: float, server: Sequence[Entry]) -> Iterator[Entry]:
+        """`server` is its rest as a meter read it, which leaves only the router to be modelled."""
         resolved, seconds = self._resolved, self.round_s(working_s)
-        watts = resolved.coefficients["infrastructure_watts"].central
+        watts = resolved.coefficients["router_watts" if server else "infrastructure_watts"].central
         yield self._row(round, "infrastructure", watts, seconds, None)
+        yield from (self._priced(row, None) for row in server)
         for (power, grid), count in self._cohorts.items():
             if count and not power.metered:
                 rows = [
@@ -66,7 +68,10 @@ class RestCounter:
         )
 
     def _row(self, round: int, activity: Activity, watts: float, seconds: float, grid: str | None) -> Entry:
-        row = Entry(round, activity, joules=watts * seconds, seconds=seconds, boundary="wall")
+        return self._priced(Entry(round, activity, joules=watts * seconds, seconds=seconds, boundary="wall"), grid)
+
+    def _priced(self, row: Entry, grid: str | None) -> Entry:
+        round = row.round
         try:
             if grid in self._known:
                 rate, note = self._known[grid].throughout(round), ""
@@ -76,4 +81,4 @@ class RestCounter:
                 rate, note = self._resolved.accountant.intensity.throughout(round), ON_SERVER_GRID
         except Uncovered as error:
             return replace(row, source="unknown", note=str(error))
-        return replace(row, grams=units.grams(watts * seconds, rate), note=note)
+        return replace(row, grams=units.grams(row.joules or 0.0, rate), note=row.note or note)

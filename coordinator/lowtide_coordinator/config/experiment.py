@@ -64,6 +64,7 @@ class Server:
 
     grid: GridOrName | float | None = None  # default: the fleet's first
     pue: float = 1.5
+    meter: CodeOrName | None = None  # live runs only; default: its work is modelled
     phi: float | None = None  # a device's energy for a round of training, over the server's
     beta: float | None = None  # the energy of averaging, over the server's for a round of training
 

@@ -37,7 +37,9 @@ from lowtide_profiles.profile import Profile
 
 _WEEK_S = 7 * 86_400.0
 _SERVER = "the server, with its PUE"
-_PHYSICAL_ONLY = "[coefficients], fleet.wake_lock and clock.back_to_back need a measured link, such as wifi."
+_PHYSICAL_ONLY = (
+    "[coefficients], server.meter, fleet.wake_lock and clock.back_to_back need a measured link, such as wifi."
+)
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,9 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     _check_needs(experiment, strategy, policy)
     accounting, table = experiment.accounting or accounting_of(fleet.link), load_coefficients(experiment.coefficients)
     link, profiles = load_link(fleet.link, accounting, table), tuple(map(load_profile, fleet.profiles))
-    physical_only = experiment.coefficients or fleet.wake_lock or experiment.clock.back_to_back
+    physical_only = (
+        experiment.coefficients or experiment.server.meter or fleet.wake_lock or experiment.clock.back_to_back
+    )
     require(accounting == "physical" or not physical_only, _PHYSICAL_ONLY)
     if fleet.fixed_share is not None:
         profiles = tuple(replace(profile, fixed_share=fleet.fixed_share, fixed_joules=0.0) for profile in profiles)

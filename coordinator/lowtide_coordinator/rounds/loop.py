@@ -48,6 +48,7 @@ class RoundLoop:
             return
         yield from self._pace.settle(port)
         yield from compute(lambda: context.model.save(following))
+        yield from context.ledger.read_meter(record.round)
         needed = context.dispatcher.commit()
         self._commit(replace(record, seconds=port.now - began))
         self._pace.closed(port.now, port.now - max(opened, self._manager.last_arrival))

@@ -91,6 +91,8 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
         yield f"The accounting is that of Savazzi et al., whose link '{resolved.link.name}' is a scenario."
     else:
         yield f"Traffic is modelled from the bytes sent, with published figures for '{resolved.link.name}'."
+    if resolved.experiment.server.meter and not resolved.policy.real_time:
+        yield "A replay does not read server.meter, so the server's work is modelled."
     if frozen_bytes := resolved.config.model_spec.frozen_bytes:
         size = f"{frozen_bytes / 1e6:,.0f}" if frozen_bytes >= 1e7 else f"{frozen_bytes / 1e6:.2g}"
         yield (

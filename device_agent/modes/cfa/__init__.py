@@ -173,10 +173,15 @@ class ConsensusDevice(DeviceMode):
 
         observed = self._config.observes(task.round, context.run.config.rounds)
         observe = functools.partial(_observe, context.workload, state["served"], task.round, observed)
-        test, validation, sketch = yield from compute(observe, portable=True)
+        counted, meter = observed and context.device.policy.real_devices, context.ledger.whole_meter
+        if read := counted and meter is not None and not meter.shelf:
+            observing = context.run_portable(observe, task, "evaluation", size.forward_only(size.samples))
+        else:
+            observing = compute(observe, portable=True)
+        test, validation, sketch = yield from observing
         evaluated = round(test.pop("samples", 0) + validation.pop("samples", 0))
-        if context.device.policy.real_devices and evaluated:
-            context.ledger.record_work(task.round, "evaluation", 0, context.expected(size.forward_only(evaluated)))
+        if counted and evaluated and not read:
+            context.ledger.record_unread_work(task.round, "evaluation", context.expected(size.forward_only(evaluated)))
         if observed and not test and context.run.config.task_config.data.partition == "local":
             test = update.metrics  # only there are they on held-out examples, not on those it trained on
         metrics = update.metrics | {"accuracy": test.get("accuracy", math.nan)}

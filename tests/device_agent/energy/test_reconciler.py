@@ -1,7 +1,6 @@
 """Whole runs on the in-memory bus, on stand-in hardware whose true joules are known."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -16,7 +15,14 @@ from lowtide_profiles.library import load_profile
 from tests.support.block_models import reference
 from tests.support.meters import tasmota_plug
 from tests.support.simulation import Faults
-from tests.support.whole_device import CONNECTION, IDLE_WATTS, TRAINING_WATTS, MeteredWorld, Shunt
+from tests.support.whole_device import (
+    IDLE_WATTS,
+    TRAINING_WATTS,
+    MeteredWorld,
+    Shunt,
+    joules_by_activity,
+    kill_in_mid_training,
+)
 
 RUN = {"selection.strategy": "round-robin", "selection.min_selections": 0, "data.samples_per_device": 100}
 MODES = {mode: RUN | {"mode": mode} for mode in ("fa-d", "fa", "cfa")}
@@ -24,39 +30,23 @@ MODES["split"] = RUN | {"mode": "split", "model.name": reference("awkward"), "sp
 FA_D = MODES["fa-d"]
 
 
-def joules_by_activity(rows):
-    sums = Counter()
-    for row in rows:
-        sums["upload" if row.activity == "peer" else row.activity] += row.joules or 0
-    return sums
+def rough_run(folder, mode, link, killed, seed=0):
+    """Power that varies by 5%, a counter in steps of 0.1 mWh, and trainings of about a minute."""
+    probing = {"selection.strategy": "power-of-choice", "selection.per_round": 1, "rounds": 6} if mode == "fa-d" else {}
+    world = MeteredWorld(folder, MODES[mode] | probing, link=link, noise=0.05, seed=seed, step=0.36).slowed(400)
+    return kill_in_mid_training(world, "device-0", 40) if killed else world.start().run()
 
 
-def assert_agrees_with_the_meter(world, name):
-    rows, (seconds, counted) = world.rows(name), world.counted(name)
-    sums, truth = joules_by_activity(rows), world.hardware[name].truth()
-    truth["idle"] = IDLE_WATTS * seconds
-    assert sum(sums.values()) == pytest.approx(counted, rel=1e-6)
-    assert sum(row.seconds for row in rows if row.activity == "idle") == pytest.approx(seconds, abs=1e-3)
-    for activity in ("training", "upload", "download", "wake", "idle"):
-        assert sums[activity] == pytest.approx(truth[activity], rel=0.05), activity
-    assert sums["unattributed"] == pytest.approx(-CONNECTION, abs=0.01 * counted)  # it joined before the first count
-
-
-def kill_in_mid_training(world, name, downtime_s):
-    busy = world.start().hardware[name].busy
-    world.run(until=lambda: busy)
-    start, end = busy[0]
-    world.bus.at((start + end) / 2, lambda: world.crash(name, downtime_s))
-    return world.run()
-
-
-@pytest.mark.parametrize("killed", [False, True], ids=["calm", "killed"])
+@pytest.mark.parametrize(("link", "killed"), [("wifi", True), ("lte", False)], ids=["wifi killed", "lte calm"])
 @pytest.mark.parametrize("mode", MODES)
-def test_the_rows_add_up_to_the_counter_and_each_activity_is_near_the_truth(tmp_path, mode, killed):
-    world = MeteredWorld(tmp_path, MODES[mode])
-    kill_in_mid_training(world, "device-0", 40) if killed else world.start().run()
+def test_the_rows_add_up_to_the_counter_and_each_activity_is_near_the_truth(tmp_path, mode, link, killed):
+    world = rough_run(tmp_path, mode, link, killed)
     for name in world.devices:
-        assert_agrees_with_the_meter(world, name)
+        rows, (seconds, counted), errors = world.rows(name), world.counted(name), world.errors(name)
+        assert sum(row.joules for row in rows) == pytest.approx(counted, rel=1e-3)
+        assert sum(row.seconds for row in rows if row.activity == "idle") == pytest.approx(seconds, abs=1e-3)
+        assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.05)
+    assert ("evaluation" in errors) == (mode in ("fa-d", "cfa"))
     assert {(row.activity, row.boundary) for row in world.rows() if row.boundary == "wall"} == {
         ("idle", "wall"),
         ("unattributed", "wall"),
@@ -92,7 +82,7 @@ def test_another_programs_energy_is_unattributed_and_the_owner_is_told(tmp_path)
     world = MeteredWorld(tmp_path, FA_D).start()
     hardware = world.hardware["device-2"]
     world.run(until=lambda: world.hardware["device-0"].busy)
-    hardware.radio["another program"] += 50
+    hardware.spent["another program"] += 50
     world.run()
     assert joules_by_activity(world.rows("device-2"))["unattributed"] == pytest.approx(50, rel=0.05)
     assert sum("are unattributed" in notice for notice in world.notices) == 1
@@ -156,7 +146,9 @@ def test_a_wake_lock_is_the_extra_part_of_the_idle_power(tmp_path):
 
 
 def test_the_papers_accounting_keeps_whole_windows(tmp_path):
-    world = MeteredWorld(tmp_path, FA_D | {"accounting": "savazzi"}, idle_watts=IDLE_WATTS).start().run()
+    world = (
+        MeteredWorld(tmp_path, FA_D | {"accounting": "savazzi"}, link="ethernet", idle_watts=IDLE_WATTS).start().run()
+    )
     assert "unattributed" not in joules_by_activity(world.rows())
     for row in world.rows():
         if row.activity == "training":
@@ -165,7 +157,7 @@ def test_the_papers_accounting_keeps_whole_windows(tmp_path):
 
 @pytest.mark.parametrize("scope", ["wall", "cpu", "gpu"])
 def test_a_meter_that_is_read_only_for_work_gives_windows_above_idle(tmp_path, scope):
-    world = MeteredWorld(tmp_path, FA_D, cheap=False, scope=scope).start().run()
+    world = MeteredWorld(tmp_path, FA_D, link="ethernet", cheap=False, scope=scope).start().run()
     rows = [row for row in world.rows() if row.activity == "training"]
     assert {row.source for row in rows} == {"measured", "replayed"}
     assert [row.joules / row.seconds for row in rows] == pytest.approx([TRAINING_WATTS] * len(rows), rel=0.01)
@@ -182,7 +174,7 @@ def test_work_too_short_for_a_window_is_recorded_as_expected(tmp_path, settings,
 @pytest.mark.parametrize("accounting", ["physical", "savazzi"])
 @pytest.mark.parametrize("scope", ["wall", "cpu"])
 def test_a_profile_from_a_run_has_the_idle_power_that_the_meter_read(tmp_path, scope, accounting):
-    world = MeteredWorld(tmp_path, FA_D | {"accounting": accounting}, scope=scope).start().run()
+    world = MeteredWorld(tmp_path, FA_D | {"accounting": accounting}, link="ethernet", scope=scope).start().run()
     world.store.close()
     for profile in profiles_of_run(tmp_path).values():
         assert (profile.scope, profile.covers, profile.assumed) == (scope, "the wall socket", ("sleep_watts",))

@@ -25,7 +25,7 @@ from {__name__} import Bench
 class Net(nn.Linear):
     def forward(self, inputs):
         if self.training:
-            Bench.spend(seconds=0.2 * len(inputs), watts={TRAINING_WATTS})
+            Bench.spend(seconds=0.5 + 0.2 * len(inputs), watts={TRAINING_WATTS})
         return super().forward(inputs.flatten(1))
 
 def build(shape, classes):
@@ -86,20 +86,19 @@ def test_a_recorded_profile_predicts_a_different_live_run(tmp_path, monkeypatch,
     model, profile = f"{tmp_path / 'model.py'}:build", str(tmp_path / "bench.toml")
     with monkeypatch.context() as patch:
         patch.setattr(time, "sleep", Bench.spend)
-        sizes = ("--samples", "10,30", "--epochs", 1, "--repeats", 1)
-        for batch in (2, 10):  # two sizes tell a step's overhead, of which this bench has none
-            options = ("--model", model, *sizes, "--batch-size", batch, "--out", profile)
-            device_command("profile", "record", "--meter", bench, *options)
+        options = ("--model", model, "--samples", "50,100", "--epochs", 1, "--repeats", 1, "--out", profile)
+        device_command("profile", "record", "--meter", bench, *options)
     assert (load_profile(profile).idle_watts, load_profile(profile).scope) == (IDLE_WATTS, "wall")
 
     monkeypatch.setattr(Bench, "real_clock", time.monotonic)
     other = {"model.name": model, "rounds": 3, "fleet.devices": 2, "selection.strategy": "round-robin"}
     other |= {"training.epochs": 3, "training.batch_size": 20, "data.samples_per_device": 70, "fleet.grids": [360]}
-    measured = run_tiny(tmp_path / "run", other | {"fleet.meter": bench}, "run")
+    measured = run_tiny(tmp_path / "run", other | {"fleet.meter": f"{bench},idle_watts={IDLE_WATTS}"}, "run")
     predicted = run_tiny(tmp_path / "replay", other | {"fleet.profiles": [profile]}, "dry-run")
-    true_joules = 3 * 2 * 3 * 70 * 0.2 * TRAINING_WATTS
+    true_joules = 3 * 2 * 3 * (4 * 0.5 + 70 * 0.2) * TRAINING_WATTS
     assert measured.grams["training"] == pytest.approx(true_joules / 3.6e6 * 360, rel=0.05)
-    assert predicted.grams["total"] == pytest.approx(measured.grams["total"], rel=0.1)
+    for key in ("training", "total"):
+        assert predicted.grams[key] == pytest.approx(measured.grams[key], rel=0.1)
     idle = [row for row in read_csv(tmp_path / "run" / "ledger.csv") if row["activity"] == "idle"]
     assert len({row["device"] for row in idle}) == 1  # the two agents are behind one meter
 
