@@ -19,9 +19,13 @@ from lowtide_core.protocol import wire
 from lowtide_core.runtime import events
 from lowtide_core.runtime.policy import REPLAY, TESTBED
 from tests.support import simulation, tiny
+from tests.support.block_models import reference
 
 IDLE_WATTS, TRAINING_WATTS, EVALUATION_WATTS = 2.7, 3.9, 2.6  # the last two above the first
 EPOCH = 1.7e9
+RUN = {"selection.strategy": "round-robin", "selection.min_selections": 0, "data.samples_per_device": 100}
+MODES = {mode: RUN | {"mode": mode} for mode in ("fa-d", "fa", "cfa")}
+MODES["split"] = RUN | {"mode": "split", "model.name": reference("awkward"), "split.cut": 2}
 
 
 class Radio(NamedTuple):
@@ -210,3 +214,10 @@ class MeteredWorld(simulation.World):
             meter.shelf = "lead" if name == "device-0" else "member"
             return ShelfEstimator(meter, profile)
         return MeterEstimator(LocalMeterReader(meter), profile)
+
+
+def rough_run(folder, mode, link, killed, seed=0):
+    """Power that varies by 5%, a counter in steps of 0.1 mWh, and trainings of about a minute."""
+    probing = {"selection.strategy": "power-of-choice", "selection.per_round": 1, "rounds": 6} if mode == "fa-d" else {}
+    world = MeteredWorld(folder, MODES[mode] | probing, link=link, noise=0.05, seed=seed, step=0.36).slowed(400)
+    return kill_in_mid_training(world, "device-0", 40) if killed else world.start().run()

@@ -70,7 +70,7 @@ def test_recording_reads_each_size_several_times(command, tmp_path, monkeypatch)
     install_phone(tmp_path, monkeypatch)
     command("profile", "record", "--meter", "adb,shortest_s=0", *QUICKLY, "--window", "1e-9")
     found = [(each.samples, each.joules, each.repeats) for each in load_profile("this-device.toml").workloads]
-    assert found == [(samples, pytest.approx(PHONE_JOULES, rel=1e-4), 2) for samples in (10, 20)]
+    assert found == [(samples, pytest.approx(PHONE_JOULES, rel=1e-4), 2) for samples in (10, 20, 20)]
 
 
 def test_recording_with_a_whole_device_meter_gives_its_idle_power(command, tmp_path, monkeypatch):

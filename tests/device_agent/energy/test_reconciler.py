@@ -12,29 +12,20 @@ from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.errors import Refused
 from lowtide_core.protocol import records
 from lowtide_profiles.library import load_profile
-from tests.support.block_models import reference
 from tests.support.meters import tasmota_plug
 from tests.support.simulation import Faults
 from tests.support.whole_device import (
     IDLE_WATTS,
+    MODES,
     TRAINING_WATTS,
     MeteredWorld,
     Shunt,
     joules_by_activity,
     kill_in_mid_training,
+    rough_run,
 )
 
-RUN = {"selection.strategy": "round-robin", "selection.min_selections": 0, "data.samples_per_device": 100}
-MODES = {mode: RUN | {"mode": mode} for mode in ("fa-d", "fa", "cfa")}
-MODES["split"] = RUN | {"mode": "split", "model.name": reference("awkward"), "split.cut": 2}
 FA_D = MODES["fa-d"]
-
-
-def rough_run(folder, mode, link, killed, seed=0):
-    """Power that varies by 5%, a counter in steps of 0.1 mWh, and trainings of about a minute."""
-    probing = {"selection.strategy": "power-of-choice", "selection.per_round": 1, "rounds": 6} if mode == "fa-d" else {}
-    world = MeteredWorld(folder, MODES[mode] | probing, link=link, noise=0.05, seed=seed, step=0.36).slowed(400)
-    return kill_in_mid_training(world, "device-0", 40) if killed else world.start().run()
 
 
 @pytest.mark.parametrize(("link", "killed"), [("wifi", True), ("lte", False)], ids=["wifi killed", "lte calm"])
