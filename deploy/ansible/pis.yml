@@ -2,7 +2,7 @@
 #
 #   ansible-playbook -i deploy/ansible/inventory.ini deploy/ansible/pis.yml -e testbed=/path/to/testbed
 #
-# A second run changes only the Pis whose join file, or whose commit of Lowtide, is not the present one.
+# A second run changes only the Pis whose `enroll` options, or whose commit of Lowtide, have changed.
 - name: Enrol and install the agents
   hosts: pis
   gather_facts: false
@@ -14,6 +14,7 @@
   tasks:
     - name: Check the testbed's path
       run_once: true
+      tags: always
       ansible.builtin.assert:
         that: testbed is defined and testbed is abs
         fail_msg: Name the testbed's folder by its full path, with -e testbed=/path/to/testbed.
@@ -21,9 +22,11 @@
 
     - name: Enrol the device
       delegate_to: localhost
+      tags: enrol
+      register: enrolment
+      changed_when: "'is up to date' not in enrolment.stdout"
       ansible.builtin.command:
-        cmd: "{{ lowtide }} enroll {{ testbed | quote }} {{ inventory_hostname }} --out {{ join_file | quote }} {{ enroll | default('') }}"
-        creates: "{{ join_file }}"
+        cmd: "{{ lowtide }} enroll {{ testbed | quote }} {{ inventory_hostname }} --sync --out {{ join_file | quote }} {{ enroll | default('') }}"
 
     - name: Pack the present commit
       delegate_to: localhost

@@ -1,6 +1,6 @@
 """Lets devices in, and shuts them out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from device_agent.config import attachments
 from device_agent.config.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, read_join_file
 from device_agent.meters.support.factory import check_meter
 from lowtide.testbed.folder import Testbed
-from lowtide.testbed.grid import check_source, plan_copies
+from lowtide.testbed.grid import DefaultGrid, check_source, plan_copies
 from lowtide_broker.access import new_token
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import FileRef, map_files
@@ -22,31 +22,78 @@ from lowtide_core.limits import MAX_DEVICES
 from lowtide_core.protocol.topics import METER_SUFFIX, metered_device
 from lowtide_profiles.library import load_profile
 
+_NEVER_KEPT = {"format", "name", "host", "port", "token", "authority", "keepalive_s", "attached"}
 _HEADING = "# A Lowtide join file. Whoever can read it can pose as this device. Start it with: lowtide agent FILE\n"
 
 
 def enroll(testbed: Testbed, name: str, out: Path, options: Mapping[str, Any], *, again: bool = False) -> JoinFile:
-    """`options` are keys of the join file. `again` gives an enrolled device a new token, and voids its old one."""
+    """`options` are keys of the join file.
+
+    `again` gives an enrolled device a new token and voids its old one. The device keeps the options that are not given.
+    """
+    earlier = earlier_enrolment(testbed, name, out) if again else None
+    join = _new_join_file(testbed, name, options, default_grid=earlier is None)
+    if earlier is not None:
+        join = _keeping(earlier, join, options.keys(), testbed.grid())
+    _write(testbed, join, out, again=again)
+    return join
+
+
+def sync(testbed: Testbed, name: str, out: Path, options: Mapping[str, Any]) -> bool:
+    """Makes the join file say these options and no others, and keeps its token. False if it said so already."""
+    join, current = _new_join_file(testbed, name, options), _read_if_for(out, name)
+    if current is not None:
+        void = f"{name} was revoked or replaced after {out} was written. To enrol it anew, delete that file."
+        require(testbed.accounts.admits(name, current.token), void)
+        join = replace(join, token=current.token)
+    if join != current:
+        _write(testbed, join, out, again=True)
+    return join != current
+
+
+def earlier_enrolment(testbed: Testbed, name: str, out: Path) -> JoinFile | None:
+    """The join file in force, with its owner's edits, if that is `out`. Otherwise the testbed's note of it."""
+    if (current := _read_if_for(out, name)) is not None and testbed.accounts.admits(name, current.token):
+        return current
+    return _read_if_for(testbed.enrolment_note(name), name) if name in testbed.enrolled() else None
+
+
+def _new_join_file(testbed: Testbed, name: str, options: Mapping[str, Any], *, default_grid: bool = True) -> JoinFile:
     settings = testbed.settings
-    if "grid" not in options and metered_device(name) is None:
+    if default_grid and "grid" not in options and metered_device(name) is None:
         grid = testbed.grid()
         options = {"grid": str(grid.source), "timezone": grid.time_zone, **options}
     broker = settings.host, settings.port, new_token(), testbed.authority_pem, settings.keepalive_s
     join = JoinFile(FORMAT, name, *broker, **options)
     _check_sources(join)
-    join = _with_attachments(join)
-    content = _as_toml(join).encode()
+    return _with_attachments(join)
+
+
+def _keeping(earlier: JoinFile, new: JoinFile, given: Set[str], default: DefaultGrid) -> JoinFile:
+    kept = {field.name for field in fields(JoinFile)} - _NEVER_KEPT - given
+    if "grid" in given and (earlier.grid, earlier.timezone) == (default.source, default.time_zone):
+        kept.discard("timezone")  # it was guessed along with the grid
+    attached = {path: lines for path, lines in earlier.attached.items() if path.partition("/")[0] in kept}
+    return replace(new, **{key: getattr(earlier, key) for key in kept}, attached=attached | new.attached)
+
+
+def _write(testbed: Testbed, join: JoinFile, out: Path, *, again: bool) -> None:
+    name, content = join.name, _as_toml(join).encode()
     require(len(content) <= MAX_JOIN_FILE_BYTES, "The traces make the join file larger than 64 MiB. Give shorter ones.")
     with testbed.changing_accounts() as accounts:
         _check_name(name, testbed, again)
-        require(not out.exists() or _is_for(out, join), f"{out} exists, and is not {name}'s. Choose another --out.")
+        require(
+            not out.exists() or _read_if_for(out, name), f"{out} exists, and is not {name}'s. Choose another --out."
+        )
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(out, content, durable=True, mode=0o600)
         except OSError as error:
             raise Refused(f"{out} cannot be written: {error.strerror}. Choose another --out.") from error
-        accounts.add({name: join.token})
-    return join
+        (note := testbed.enrolment_note(name)).parent.mkdir(exist_ok=True)
+        write_atomically(note, _as_toml(replace(join, token="")).encode(), mode=0o600)
+        if not accounts.admits(name, join.token):
+            accounts.add({name: join.token})
 
 
 def revoke(testbed: Testbed, name: str) -> list[str]:
@@ -57,6 +104,8 @@ def revoke(testbed: Testbed, name: str) -> list[str]:
             raise Refused(f"'{name}' is not enrolled. {suggestion(name, enrolled) if enrolled else 'Nothing is.'}")
         names = [known for known in (name, name + METER_SUFFIX) if known in enrolled]
         accounts.remove(*names)
+        for known in names:
+            testbed.enrolment_note(known).unlink(missing_ok=True)
     return names
 
 
@@ -70,11 +119,11 @@ def _check_name(name: str, testbed: Testbed, again: bool) -> None:
         raise Refused(f"A name ending in {METER_SUFFIX} is a meter companion's. Enrol {device} first.")
 
 
-def _is_for(path: Path, join: JoinFile) -> bool:
+def _read_if_for(path: Path, name: str) -> JoinFile | None:
     try:
-        return read_join_file(path).name == join.name
+        return join if (join := read_join_file(path)).name == name else None
     except Refused:
-        return False
+        return None
 
 
 def _check_sources(join: JoinFile) -> None:

@@ -127,6 +127,10 @@ class Testbed:
     def accounts(self) -> Accounts:
         return Accounts(self.private / "accounts")
 
+    def enrolment_note(self, name: str) -> Path:
+        """A copy of the device's join file, without its token."""
+        return self.private / "enrolments" / f"{name}.toml"
+
     def grid(self) -> DefaultGrid:
         if self.settings.grid is None:
             return guess_grid(machine_time_zone())

@@ -8,6 +8,7 @@ from lowtide.testbed.folder import Testbed
 from lowtide_broker.access import STATUS
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.record import Record
+from lowtide_coordinator.storage.status import run_status
 from lowtide_core.errors import Refused
 from lowtide_core.mqtt.connection import Connection, Endpoint
 from lowtide_core.protocol import topics, wire
@@ -36,6 +37,7 @@ class RunStatus:
     state: str  # running, stopped or finished
     round: int  # how many are committed
     rounds: int
+    cause: str = ""  # why it stopped, or whom it waits for
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def read_status(testbed: Testbed, host: str | None = None, wait_s: float = 2.0) 
             return DeviceStatus(name, "online" if name in heard.names else "offline")
         if (device := records.get(name)) is None:
             return DeviceStatus(name, "not in the run")
-        return DeviceStatus(name, device.status(run.round), device.trainings, device.problem)
+        return DeviceStatus(name, device.status(run.round), device.trainings, device.trouble)
 
     return Status(f"{endpoint.host}:{endpoint.port}", heard.problem, run, [describe(n) for n in testbed.enrolled()])
 
@@ -75,8 +77,8 @@ def _latest_run(testbed: Testbed) -> tuple[RunStatus | None, dict[str, DeviceRec
         with contextlib.suppress(Refused), Record.open(folder) as record:  # it may have been deleted since
             progress, rounds = record.progress(), record.description().experiment["rounds"]
             state = "finished" if progress.finished else "running" if testbed.is_running("coordinator") else "stopped"
-            devices = {device.name: device for device in record.devices()}
-            return RunStatus(str(folder), state, progress.round, rounds), devices
+            devices, cause = {device.name: device for device in record.devices()}, run_status(folder).cause
+            return RunStatus(str(folder), state, progress.round, rounds, "" if progress.finished else cause), devices
     return None, {}
 
 
@@ -116,5 +118,6 @@ async def _discover(endpoint: Endpoint, awaited: set[str], wait_s: float) -> _He
             connection.publish(Publish(topics.DISCOVER, wire.encode(Discover(""))))
             await asyncio.wait_for(heard.complete.wait(), wait_s)
     connection.close()
-    await asyncio.wait([connection.finished])
+    with contextlib.suppress(asyncio.CancelledError):  # which is how it ends if it never connected
+        await connection.finished
     return heard

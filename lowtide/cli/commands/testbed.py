@@ -12,7 +12,7 @@ import typer
 
 from device_agent.commands.options import HostOption, JsonOption, option
 from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
-from lowtide_core.errors import Refused
+from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.exits import say
 
 if TYPE_CHECKING:
@@ -20,11 +20,16 @@ if TYPE_CHECKING:
 
 TestbedArgument = Annotated[Path, typer.Argument(metavar="TESTBED", help="The testbed's folder.")]
 DeviceArgument = Annotated[str, typer.Argument(metavar="DEVICE", help="Letters, digits, '_', '.' and '-'.")]
+_NOT_IN_THE_JOIN_FILE = ("testbed", "device", "out", "replace", "sync")
 _SOURCES = "A zone, a service, g/kWh, or a trace file to copy in."
 
 
 def _flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
+
+
+def _switch(name: str, text: str) -> Any:
+    return typer.Option(f"--{name}/--no-{name}", help=text, show_default=False)
 
 
 def init(
@@ -54,7 +59,7 @@ def enroll(
     grid: Annotated[str | None, option("SOURCE", f"{_SOURCES} Default: the testbed's.")] = None,
     timezone: Annotated[str | None, option("ZONE", "Such as Europe/London. Default: the grid's own.")] = None,
     hours: Annotated[str | None, option("HOURS", "Local hours to train in, such as 22-6,12; or 'learn'.")] = None,
-    require_charging: Annotated[bool, _flag("--require-charging", "Train only on a charger.")] = False,
+    require_charging: Annotated[bool | None, _switch("require-charging", "Train only on a charger.")] = None,
     link: Annotated[str | None, option("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN.")] = None,
     meter: Annotated[str | None, option("METER", "Default: the profile, else the best that works there.")] = None,
     profile: Annotated[str | None, option("NAME", "A recorded profile, or a file of one to copy in.")] = None,
@@ -63,14 +68,15 @@ def enroll(
     environment: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own environment.")] = None,
     production: Annotated[str | None, option("FILE", "A trace of on-site power, to copy in.")] = None,
     demand_response: Annotated[str | None, option("FILE", "A schedule of reductions, to copy in.")] = None,
-    share_details: Annotated[bool, _flag("--share-details", "Send joules, profile, grid, hours and battery.")] = False,
-    share_data: Annotated[bool, _flag("--share-data", "Allow centralized runs, which upload its data.")] = False,
-    share_activations: Annotated[bool, _flag("--share-activations", "Allow split runs, which send them.")] = False,
+    share_details: Annotated[bool | None, _switch("share-details", "Send joules, grid, hours and the like.")] = None,
+    share_data: Annotated[bool | None, _switch("share-data", "Allow centralized runs, which upload its data.")] = None,
+    share_activations: Annotated[bool | None, _switch("share-activations", "Allow split runs.")] = None,
     suspend: Annotated[str | None, option("METHOD", "Really sleep: rtcwake, or wakealarm on a Pi 5.")] = None,
-    replace: Annotated[bool, _flag("--replace", "Give an enrolled device a new token, and void its old one.")] = False,
+    replace: Annotated[bool, _flag("--replace", "Void its token and issue a new one. Other options stay.")] = False,
+    sync: Annotated[bool, _flag("--sync", "Make the file say just these options, and keep its token.")] = False,
 ) -> None:
     """Write a device's join file. DEVICE.meter enrols a companion that measures DEVICE."""
-    given = {key: value for key, value in locals().items() if key not in ("testbed", "device", "out", "replace")}
+    given = {key: value for key, value in locals().items() if key not in _NOT_IN_THE_JOIN_FILE}
     from lowtide.testbed import enrolment
     from lowtide.testbed.folder import Testbed
     from lowtide.testbed.grid import check_source, mismatch
@@ -79,14 +85,25 @@ def enroll(
     out = out or Path(f"{device}.join")
     options = {key: value for key, value in given.items() if value is not None}
     opened = Testbed.open(testbed)
-    enrolment.enroll(opened, device, out, options, again=replace)
+    require(not (replace and sync), "--replace voids the token, and --sync keeps it. Give one of them.")
+    earlier = enrolment.earlier_enrolment(opened, device, out) if replace else None
+    forgotten = replace and earlier is None and device in opened.enrolled()
+    if not sync:
+        enrolment.enroll(opened, device, out, options, again=replace)
+    elif not enrolment.sync(opened, device, out, options):
+        print(f"{out} is up to date.")
+        return
+    if earlier is not None:
+        say(f"{device} keeps the options that were not given again, such as its grid and what it shares.")
+    elif forgotten:
+        say(f"Warning: {device}'s earlier options are lost, since its join file is not at {out}. Give them again.")
     command = "agent" if metered_device(device) is None else "meter"
     print(f"Enrolled {device}. Copy {out} to it, keep it private, and run: lowtide {command} {shlex.quote(out.name)}")
     if (measured := metered_device(device)) is not None:
         print(f'The join file of {measured} must say meter = "companion", or its agent be given --meter companion.')
-    elif grid is None:
+    elif grid is None and earlier is None:
         say(f"No --grid was given, so {device} takes the testbed's: {opened.grid()}. Its join file may name another.")
-    else:
+    elif grid is not None:
         with contextlib.suppress(Refused):  # a fault in the testbed's own grid is for the coordinator to report
             if warning := mismatch(check_source(grid), check_source(opened.grid().source)):
                 say(f"Warning: {warning}")
@@ -137,21 +154,28 @@ def status(
     wait: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long devices have to answer.")] = 2.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Show whether the broker answers, how far the run is, and who is online."""
+    """Show whether the broker answers, how far the run is, and who is online. No broker: status 1."""
     from lowtide.testbed.folder import Testbed
     from lowtide.testbed.status import read_status
 
     found = read_status(Testbed.open(testbed), host, wait)
     print(json.dumps(dataclasses.asdict(found)) if as_json else "\n".join(_status_lines(found)))
+    if found.broker_problem:
+        raise Failed(f"The broker is down or out of reach. Start it with: lowtide broker {shlex.quote(str(testbed))}")
 
 
 def _status_lines(found: "Status") -> list[str]:
     lines = [f"{found.broker_problem}." if found.broker_problem else f"The broker at {found.broker} is up."]
     if (run := found.run) is not None:
         lines.append(f"Run: {run.state}, {run.round} of {run.rounds} rounds, in {run.folder}")
+        lines += [f"  {_printable(run.cause)}"] if run.cause else []
     width = max((len(device.name) for device in found.devices), default=0)
     for device in found.devices:
         trainings = "" if device.trainings is None else f"{device.trainings} training(s)"
-        note = "".join(c if c.isprintable() else " " for c in device.note)  # a device wrote it
-        lines.append(f"  {device.name:{width}}  {device.state:14}  {trainings}  {note}".rstrip())
+        lines.append(f"  {device.name:{width}}  {device.state:14}  {trainings}  {_printable(device.note)}".rstrip())
     return lines if found.devices else [*lines, "No device is enrolled."]
+
+
+def _printable(text: str) -> str:
+    """A device may have written it."""
+    return "".join(c if c.isprintable() else " " for c in text)

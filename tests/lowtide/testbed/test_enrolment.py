@@ -1,3 +1,4 @@
+import json
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from device_agent.config.join_file import read_join_file
 from lowtide.cli import app
 from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
-from lowtide_core.errors import Refused
+from lowtide_core.errors import Failed, Refused
 from lowtide_core.grid.readers.power import read_series
 from tests.support.lan import make_testbed
 
@@ -61,6 +62,54 @@ def test_every_option_reaches_the_device_and_files_travel_with_it(tmp_path, monk
     assert (config.estimator.name, config.allows) == ("pixel-5", {"details", "activations"})
     assert (config.own.data, config.own.model) == (str(device / "mine"), f"{device / 'net.py'}:build")
     assert device_of(device / "pi.join", {"data": "device"}).own.data == str(device)
+
+
+def enrol_command(testbed, *arguments):
+    return CliRunner().invoke(app, ["enroll", str(testbed.path), "pi", *map(str, arguments)])
+
+
+@pytest.mark.parametrize("old_file", ["edited", "gone"])
+def test_a_replacement_keeps_the_options_that_are_not_given(tmp_path, old_file):
+    write_trace(tmp_path / "grid.csv", 2)
+    options = {"grid": str(tmp_path / "grid.csv"), "link": "lte", "share_data": True, "share_details": True}
+    testbed, path = make_testbed(tmp_path, "pi", **options), tmp_path / "pi.join"
+    old_token = read_join_file(path).token
+    (tmp_path / "grid.csv").unlink()
+    path.write_text(path.read_text().replace('"lte"', '"5g"')) if old_file == "edited" else path.unlink()
+    assert enrol_command(testbed, "--replace", "--hours", "23-1", "--no-share-data", "--out", path).exit_code == 0
+    device = device_of(path)
+    assert (device.signal.actual(NOON, NOON + 3600), device.hours(), device.allows) == (212, (0, 23), {"details"})
+    assert device.link == ("5g" if old_file == "edited" else "lte")
+    assert not testbed.accounts.admits("pi", old_token)
+
+
+def test_a_replacement_with_another_grid_drops_the_time_zone_that_was_guessed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TZ", "Europe/London")
+    testbed = make_testbed(tmp_path)
+    assert enroll(testbed, "pi", tmp_path / "pi.join", {}).timezone == "Europe/London"
+    assert enroll(testbed, "pi", tmp_path / "pi.join", {"grid": "FR"}, again=True).timezone is None
+
+
+def test_syncing_follows_the_options_and_their_files_and_never_undoes_a_revocation(tmp_path):
+    testbed, path, trace = make_testbed(tmp_path), tmp_path / "pi.join", tmp_path / "grid.csv"
+
+    def sync():
+        return enrol_command(testbed, "--sync", "--grid", trace, "--out", path)
+
+    write_trace(trace, 2)
+    assert "Enrolled" in sync().stdout and "is up to date" in sync().stdout
+    accounts = testbed.accounts.digests()
+    write_trace(trace, 3)
+    assert "Enrolled" in sync().stdout and testbed.accounts.digests() == accounts
+    assert device_of(path).signal.actual(NOON + 86_400, NOON + 90_000) == 312
+    revoke(testbed, "pi")
+    assert "revoked" in str(sync().exception) and testbed.enrolled() == []
+
+
+def test_status_fails_without_a_broker_and_still_prints_what_it_knows(tmp_path):
+    done = CliRunner().invoke(app, ["status", str(make_testbed(tmp_path, "pi").path), "--json"])
+    assert isinstance(done.exception, Failed) and "lowtide broker" in str(done.exception)
+    assert "Cannot reach" in json.loads(done.stdout)["broker_problem"]
 
 
 def test_a_pattern_of_traces_travels_whole(tmp_path):
