@@ -9,5 +9,5 @@ class RunningBroker:
     """A broker that is listening, whichever engine it is."""
 
     port: int
-    review_credentials: Callable[[], object]  # call it, from any thread, once the credentials have changed
+    review_credentials: Callable[[], object]  # call it once they have changed. It raises if that cannot be enforced
     is_alive: Callable[[], bool]

@@ -46,9 +46,7 @@ def embedded_broker(
     try:
         broker = on_loop(start())
         try:
-            yield RunningBroker(
-                broker.port, lambda: loop.call_soon_threadsafe(broker.review_credentials), thread.is_alive
-            )
+            yield RunningBroker(broker.port, lambda: on_loop(broker.review_credentials()), thread.is_alive)
         finally:
             on_loop(broker.shutdown())
     finally:

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from amqtt.broker import Broker
@@ -27,6 +27,7 @@ from amqtt.mqtt.unsubscribe import UnsubscribePacket
 
 from lowtide_broker.access import SERVER_USERS, Credentials, Rights, rights_of
 from lowtide_broker.client_socket import ClientSocket
+from lowtide_core.mqtt.subscriptions import Subscriptions
 
 MAX_FILTERS = 64  # of one client
 _MQTT_311 = 4
@@ -41,7 +42,6 @@ class _Client:
     rights: Rights
     line: ClientSocket
     will: tuple[str, bytes, int] | None
-    filters: set[str] = field(default_factory=set)
 
 
 class HardenedBroker(Broker):  # type: ignore[misc]  # amqtt ships no types
@@ -60,14 +60,14 @@ class HardenedBroker(Broker):  # type: ignore[misc]  # amqtt ships no types
         self._credentials, self._tls, self._rights = credentials, tls, rights
         self._lines: dict[ClientSocket, asyncio.Task[Any] | None] = {}
         self._clients: dict[str, _Client] = {}
-        self._routes: dict[str, dict[_Client, int]] = {}  # by filter; the values are QoS levels
+        self._routes: Subscriptions[_Client] = Subscriptions()
         self._wildcards: dict[str, set[str]] = {}  # the filters with wildcards, by their last level
 
     @property
     def port(self) -> int:
         return int(next(iter(self._servers["default"].instance.sockets)).getsockname()[1])
 
-    def review_credentials(self) -> None:
+    async def review_credentials(self) -> None:
         """Cuts off every client whose token no longer admits it."""
         for client in list(self._clients.values()):
             if not self._credentials.admits(client.username, client.token):
@@ -165,7 +165,7 @@ class HardenedBroker(Broker):  # type: ignore[misc]  # amqtt ships no types
         wildcards = [f for ending in endings for f in self._wildcards.get(ending, ()) if self._matches(topic, f)]
         receivers: dict[_Client, int] = {}
         for topic_filter in (topic, *wildcards):
-            for client, level in self._routes.get(topic_filter, {}).items():
+            for client, level in self._routes.subscribers.get(topic_filter, {}).items():
                 receivers[client] = max(level, receivers.get(client, 0))
         for client, level in receivers.items():
             self._deliver(client, topic, data, min(qos, level), retained=False)
@@ -180,12 +180,11 @@ class HardenedBroker(Broker):  # type: ignore[misc]  # amqtt ships no types
         assert request.payload is not None and request.variable_header is not None
         granted = []
         for topic_filter, qos in request.payload.topics:
-            if len(client.filters) >= MAX_FILTERS or topic_filter.startswith("$"):
+            if len(self._routes.filters.get(client, ())) >= MAX_FILTERS or topic_filter.startswith("$"):
                 granted.append(_REFUSED)
                 continue
             granted.append(min(qos, 1))
-            client.filters.add(topic_filter)
-            self._routes.setdefault(topic_filter, {})[client] = granted[-1]
+            self._routes.add(client, topic_filter, granted[-1])
             if not _is_topic(topic_filter):
                 self._wildcards.setdefault(topic_filter.rpartition("/")[2], set()).add(topic_filter)
         client.line.send(SubackPacket.build(request.variable_header.packet_id, granted))
@@ -195,20 +194,17 @@ class HardenedBroker(Broker):  # type: ignore[misc]  # amqtt ships no types
                     self._deliver(client, topic, bytes(kept.data), min(level, kept.qos or 0), retained=True)
 
     def _unsubscribe(self, client: _Client, topic_filter: str) -> None:
-        if topic_filter in client.filters:
-            client.filters.remove(topic_filter)
-            del self._routes[topic_filter][client]
-            if not self._routes[topic_filter]:
-                del self._routes[topic_filter]
-                ending = topic_filter.rpartition("/")[2]
-                self._wildcards.get(ending, set()).discard(topic_filter)
-                if not self._wildcards.get(ending):
-                    self._wildcards.pop(ending, None)
+        self._routes.remove(client, topic_filter)
+        ending = topic_filter.rpartition("/")[2]
+        if topic_filter not in self._routes.subscribers and ending in self._wildcards:
+            self._wildcards[ending].discard(topic_filter)
+            if not self._wildcards[ending]:
+                del self._wildcards[ending]
 
     def _drop(self, client: _Client) -> None:
         if self._clients.get(client.username) is client:
             del self._clients[client.username]
-            for topic_filter in list(client.filters):
+            for topic_filter in list(self._routes.filters.get(client, ())):
                 self._unsubscribe(client, topic_filter)
             client.line.cut()
             if client.will is not None:

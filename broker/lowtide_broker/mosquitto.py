@@ -6,16 +6,17 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from lowtide_broker import RunningBroker
-from lowtide_broker.access import rights_of
+from lowtide_broker.access import SERVER_USERS, rights_of
 from lowtide_broker.accounts import Accounts, format_value
 from lowtide_broker.client_socket import MAX_BACKLOG_BYTES
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import write_atomically
 from lowtide_core.limits import MAX_PACKET_BYTES
+from lowtide_core.protocol import topics
 
 # Mosquitto takes the shell's place. A subshell stops it once our end of its input closes, as it does even if we
 # are killed: an orphan would hold the port, and never hear of a revocation.
@@ -24,14 +25,22 @@ _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
 _STOP_S = 10.0
 
 
-def access_list(usernames: Iterable[str]) -> str:
-    """A block for each user, since a `pattern` line would apply to the staff and the companions too."""
-    lines = []
+def access_list(usernames: Collection[str]) -> str:
+    """Mosquitto lets a client retain a message on any topic that it may write, so a device has no wildcard there.
+
+    It may write to each enrolled name. One `pattern` line a name says so for all devices at once. Such a line applies
+    to every user, so those who may not write to peers are denied it.
+    """
+    receivers = [name for name in usernames if name not in SERVER_USERS]
+    lines = [f"pattern write {topics.peer('%u', name)}" for name in receivers]
     for username in usernames:
-        rights = rights_of(username)
+        rights, to_anyone = rights_of(username), topics.peer(username, "+")
         lines.append(f"user {username}")
-        lines += [f"topic write {topic}" for topic in rights.publish]
+        lines += [f"topic write {topic}" for topic in rights.publish if topic != to_anyone]
         lines += [f"topic read {topic}" for topic in rights.receive]
+        if to_anyone not in rights.publish:
+            peers = (topics.peer(username, name) for name in receivers)
+            lines += [f"topic deny {topic}" for topic in peers if topic not in rights.publish]
     return "\n".join(lines) + "\n"
 
 

@@ -5,10 +5,11 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lowtide_core.errors import Failed
+from lowtide_core.mqtt.subscriptions import Subscriptions
 from lowtide_core.protocol import wire
 from lowtide_core.runtime import events
 from lowtide_core.runtime.machine import Machine
@@ -21,11 +22,10 @@ _TICK = events.Tick()
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """A state machine on the bus, with its subscriptions and its timer."""
+    """A state machine on the bus, with its will and its timer."""
 
     machine: Machine
     save: Callable[[Any], None] | None
-    filters: set[str] = field(default_factory=set)
     will: events.Publish | None = None
     alive: bool = True
     stopped: bool = False
@@ -45,7 +45,7 @@ class Bus:
         self._instant: deque[tuple[Node, events.Event]] = deque()
         self._later: list[tuple[float, str, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._routes: dict[str, dict[Node, None]] = {}
+        self._routes: Subscriptions[Node] = Subscriptions()
         self._retained: dict[str, events.Received] = {}
         self._wildcards: dict[str, str] = {}  # for each topic, the one filter with a "+" that can match it
 
@@ -84,7 +84,7 @@ class Bus:
             call()
 
     def _feed(self, node: Node, event: events.Event) -> None:
-        if not node.alive or (type(event) is events.Received and not node.filters):
+        if not node.alive or (type(event) is events.Received and node not in self._routes.filters):
             return
         for action in node.machine.handle(event, self.now):
             _PERFORM[type(action)](self, node, action)
@@ -98,7 +98,7 @@ class Bus:
             self._feed(node, _TICK)
 
     def _publish(self, action: events.Publish) -> None:
-        topic, routes = action.topic, self._routes
+        topic, routes = action.topic, self._routes.subscribers
         if (wildcard := self._wildcards.get(topic)) is None:
             root, direction, _, *rest = topic.split("/")
             wildcard = "/".join([root, direction, "+", *rest])
@@ -138,21 +138,13 @@ class Bus:
 
     def _disconnect(self, node: Node) -> None:
         node.will = None
-        for topic in list(node.filters):
-            self._unsubscribe(node, topic)
+        for topic in list(self._routes.filters.get(node, ())):
+            self._routes.remove(node, topic)
 
     def _subscribe(self, node: Node, topic: str) -> None:
-        node.filters.add(topic)
-        self._routes.setdefault(topic, {})[node] = None
+        self._routes.add(node, topic)
         if topic in self._retained:
             self._instant.append((node, self._retained[topic]))
-
-    def _unsubscribe(self, node: Node, topic: str) -> None:
-        if topic in node.filters:
-            node.filters.remove(topic)
-            del self._routes[topic][node]
-            if not self._routes[topic]:
-                del self._routes[topic]
 
     def _stop(self, node: Node) -> None:
         node.stopped, node.alive = True, False
@@ -166,7 +158,7 @@ _PERFORM: dict[type, Callable[[Bus, Node, Any], object]] = {
     events.Connect: Bus._connect,
     events.Disconnect: lambda bus, node, action: bus._disconnect(node),
     events.Subscribe: lambda bus, node, action: bus._subscribe(node, action.topic),
-    events.Unsubscribe: lambda bus, node, action: bus._unsubscribe(node, action.topic),
+    events.Unsubscribe: lambda bus, node, action: bus._routes.remove(node, action.topic),
     events.Notice: lambda bus, node, action: bus._notify(node.machine.port.name, action.text),
     events.Stop: lambda bus, node, action: bus._stop(node),
 }

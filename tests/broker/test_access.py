@@ -98,6 +98,20 @@ def test_the_retained_schedule_reaches_a_device_that_connects_later(lan):
     assert lan.connect("ann").subscribe("lowtide/all/schedule").receive() == ("lowtide/all/schedule", b"plan")
 
 
+def test_a_device_cannot_make_the_broker_retain_messages_on_topics_without_end(lan):
+    eve = lan.connect("eve")
+    for number in range(3):
+        eve.publish(f"lowtide/peer/eve/later-{number}", retain=True)
+    assert lan.enroll("later-1").subscribe("#").received_before(eve, "lowtide/peer/eve/later-1") == []
+
+
+def test_the_server_cannot_write_as_a_peer(lan):
+    ann = lan.connect("ann").subscribe("#")
+    for name in ("coordinator", STATUS):
+        lan.connect(name).publish(f"lowtide/peer/{name}/ann")
+    assert ann.received_before(lan.connect("bob"), "lowtide/peer/bob/ann") == []
+
+
 def test_a_will_cannot_speak_for_another(lan):
     coordinator = lan.connect("coordinator").subscribe("#")
     lan.connect("eve", will="lowtide/up/ann")

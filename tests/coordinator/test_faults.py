@@ -169,7 +169,9 @@ def test_sleeping_devices_disconnect_and_are_back_for_their_round(tmp_path):
     asleep = set()
 
     def watch():
-        asleep.update(name for name, node in world.nodes.items() if not node.filters and world.round > 0)
+        asleep.update(
+            name for name, node in world.nodes.items() if node not in world.bus._routes.filters and world.round > 0
+        )
         return world.nodes[COORDINATOR].stopped
 
     world.run(until=watch)
