@@ -24,8 +24,10 @@ def locked(path: Path, refusal: str, *, patience_s: float = 0.25) -> Iterator[No
 
 
 def is_locked(path: Path) -> bool:
+    """It only reads, so two who look at the same moment do not take each other for the holder."""
     try:
-        with locked(path, "", patience_s=0):
-            return False
-    except Refused:
-        return True
+        with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)) as lock:
+            lock.execute("SELECT * FROM sqlite_master")
+    except sqlite3.OperationalError as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    return False

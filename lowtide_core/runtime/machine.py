@@ -23,6 +23,7 @@ class Machine(ABC):
         self.fetcher = Fetcher(self.port)
         self.calls = Calls(self.port, self.scheduler, self.offers, self.fetcher, self.answer, incarnation)
         self._warned_at: dict[str, float] = {}
+        self._saw_unreadable_schedule = False
 
     @property
     def wake_at(self) -> float:
@@ -50,7 +51,10 @@ class Machine(ABC):
         elif isinstance(event, events.Disconnected):
             self.port.online = False
         elif isinstance(event, events.Undecodable) and isinstance(event.error, wire.VersionMismatch):
-            self.on_version_mismatch(topics.sender_of(event.topic), event.error)
+            if event.topic in (topics.SCHEDULE, topics.TABLE):
+                self._on_unreadable_schedule(event.topic, event.error.version)
+            else:
+                self.on_version_mismatch(topics.sender_of(event.topic), event.error)
         elif isinstance(event, events.Undecodable):
             self.report_dropped(topics.sender_of(event.topic), str(event.error))
         self.scheduler.run(now)
@@ -65,6 +69,16 @@ class Machine(ABC):
 
     def on_version_mismatch(self, sender: str, mismatch: wire.VersionMismatch) -> None:
         self._warn(sender, mismatch.advice(sender, self.port.name))
+
+    def _on_unreadable_schedule(self, topic: str, version: int) -> None:
+        """The broker retains it, so its sender may be long gone, or have been upgraded since."""
+        self.port.emit(events.Unsubscribe(topic))
+        if not self._saw_unreadable_schedule:
+            self._saw_unreadable_schedule = True
+            self.notify(
+                f"No coordinator answers. The broker's last schedule is from another release (protocol version "
+                f"{version}). If that coordinator is still running, give it and {self.port.name} the same release."
+            )
 
     def report_dropped(self, sender: str, reason: str) -> None:
         self._warn(sender, f"Dropped a message from {sender}: {reason}")

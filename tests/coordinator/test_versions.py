@@ -38,5 +38,14 @@ def test_an_agent_says_what_to_upgrade(tmp_path, version, outdated):
     assert world.notices[-1].endswith(f"Upgrade Lowtide on {outdated}.")
 
 
+def test_a_retained_schedule_of_an_older_version_is_not_blamed_on_the_coordinator(tmp_path):
+    world = World(tmp_path).start("device-0")
+    for seconds in (0, 60):
+        world.run(until=lambda seconds=seconds: world.bus.now > seconds)
+        deliver(world, "device-0", topics.SCHEDULE, 1, "Schedule")
+    (notice,) = world.notices
+    assert "last schedule is from another release (protocol version 1)" in notice and "speaks" not in notice
+
+
 def test_the_command_line_prints_both_versions():
     assert lowtide("--version").stdout == f"lowtide {__version__} (protocol version {PROTOCOL_VERSION})\n"

@@ -113,7 +113,8 @@ def record_stop(path: Path, error: BaseException) -> None:
         locked(path / LOCK, ""),
         Store(path / DATABASE, resumable=True) as store,
     ):
-        if not store.value("exported"):
+        if not (store.value("exported") or store.value("stopped")):
+            store.suspend()
             _write_stopped(path, store, error)
 
 

@@ -35,7 +35,8 @@ def test_a_run_fails_with_the_cause_and_records_it(tmp_path, command, workers, f
     with pytest.raises(lowtide.Failed, match=FAULTS[fault][1]):
         command(None, settings, out=out, workers=workers)
     assert json.loads((out / "summary.json").read_text())["status"] == "failed"
-    assert when == TRAINING or "training" in [row["activity"] for row in read_csv(out / "ledger.csv")]
+    activities = {row["activity"] for row in read_csv(out / "ledger.csv")}
+    assert command is lowtide.replay or "training" in activities  # a replay goes back to its last round
 
 
 def test_a_comparison_outlives_models_that_crash_as_they_are_built_and_as_they_train(tmp_path):

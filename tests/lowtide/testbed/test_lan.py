@@ -20,6 +20,7 @@ from lowtide.testbed.coordinator import run_on_testbed
 from lowtide.testbed.enrolment import enroll
 from lowtide.testbed.status import read_status
 from lowtide_core.errors import Failed, Refused
+from lowtide_core.runtime.backoff import Backoff
 from tests.support import program, run_tiny
 from tests.support.lan import SMALL, agents, eventually, make_testbed, running_broker, states
 
@@ -125,6 +126,18 @@ def test_a_port_in_use_is_refused(tmp_path, engine):
     testbed = make_testbed(tmp_path)
     with socket.create_server(("127.0.0.1", testbed.settings.port)), pytest.raises(Refused, match="already in use"):
         serve_broker(testbed, engine, print, threading.Event())
+
+
+def test_a_brokers_limit_on_packets_is_named_and_the_run_goes_on_once_it_is_lifted(tmp_path, monkeypatch):
+    testbed = make_testbed(tmp_path, "a")
+    monkeypatch.setattr("lowtide_core.runtime.fetching.RETRY", Backoff(0.1, 0.1))
+    with contextlib.ExitStack() as later, agents(testbed, "a"):
+        with monkeypatch.context() as limited:
+            limited.setattr("lowtide_broker.mosquitto.MAX_PACKET_BYTES", 131_072)
+            with running_broker(testbed, "mosquitto"), pytest.raises(Refused, match=r"262,\d+ bytes.*max_packet_size"):
+                run_on_testbed(testbed, None, SMALL, None, Observer())
+        later.enter_context(running_broker(testbed))
+        assert run_on_testbed(testbed, None, SMALL, None, Observer())[0].selections == {"a": 2}
 
 
 def test_mosquitto_does_not_outlive_a_killed_command(tmp_path):
