@@ -76,21 +76,18 @@ def healthy_cases(scratch, devices):
 def replay(settings):
     settings = {key: value for key, value in (SMALL | settings).items() if value is not None}
     with tempfile.TemporaryDirectory() as out:
-        return lowtide.replay(None, settings, out=out, workers=1)
+        return lowtide.replay(None, settings, out=out, workers=1).rounds
 
 
 def nearest_to_limit(settings):
-    shares, far_out, usual = [0.0], SizeHistory.far_out, SizeHistory.usual
+    shares, usual = [0.0], SizeHistory.usual
 
-    def watching(history, sizes, scale, factor, alone):
-        def recording(history, size, *others):
-            shares.append(size.value / (factor * (found := usual(history, size, *others))))
-            return found
+    def recording(history, size, sizes, limits):
+        found = usual(history, size, sizes, limits)
+        shares.append(size.value / found / limits.suspects.get(size.device, limits.factor))
+        return found
 
-        with mock.patch.object(SizeHistory, "usual", recording):
-            return far_out(history, sizes, scale, factor, alone)
-
-    with mock.patch.object(SizeHistory, "far_out", watching):
+    with mock.patch.object(SizeHistory, "usual", recording):
         replay(settings)
     return max(shares)
 
@@ -125,13 +122,11 @@ def faulty(seeds):
             settings |= {"selection.strategy": "round-robin", "split.cut": 2, "training.epochs": 3}
             for factor in (1, 10, 255, 1 / 255):
                 case = settings | write_devices(Path(scratch, str(factor)), [150] * devices, seed % devices, factor)
-                run = replay(case)
-                cells.append(f"{run.summary.final_accuracy:.0%} ({sum('outlier' in r.flags for r in run.rounds)})")
+                rounds = replay(case)
+                cells.append(f"{rounds[-1].accuracy or 0:.0%} ({sum('outlier' in r.flags for r in rounds)})")
                 if factor > 1:
                     try:
-                        cells[-1] += (
-                            f", {replay(case | {'aggregation.keep_outliers': True}).summary.final_accuracy:.0%}"
-                        )
+                        cells[-1] += f", {replay(case | {'aggregation.keep_outliers': True})[-1].accuracy or 0:.0%}"
                     except lowtide.Failed:
                         cells[-1] += ", fails"
         print(f"| {mode}, {model}, {fleet} |", " | ".join(cells), "|", flush=True)

@@ -5,7 +5,7 @@ benchmarks/outliers.py measures how far healthy and faulty devices stand from th
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
 from typing import NamedTuple, Self
@@ -15,13 +15,18 @@ import numpy as np
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 from lowtide_core.protocol.arrays import Tensors
 
-FACTOR = 5.0  # how many times the usual size an update may have
-BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
-ALONE_FACTOR = 20.0  # how many times the model's own norm, where no other device has been heard from
+# How many times the usual size an update may have.
+_FACTOR = 5.0
+_DIVERGING_FACTOR = 3.0  # if its training loss was worse than guessing, and than the others'
+_REPEAT_FACTOR = 2.0  # if the device's last update was left out
+_BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
+_ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has been heard from
 
 _FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
+_WORSE_LOSS = 1.25
 _MOST_SAMPLES_RATIO = 1000
+_BUFFERS_SCALE = 2.0  # a small model's batch statistics have a norm of a few
 _IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
 _CURE = "Check the scale of the device's data."
 
@@ -34,8 +39,12 @@ class Norms(NamedTuple):
 
     @classmethod
     def of_update(cls, trained: Tensors, start: Tensors, spec: ModelSpec) -> Self:
-        """Buffers count by value, not by change: a device that puts bad statistics right changes them as much."""
-        return cls(_norm(spec.parameters, trained, start), _norm(spec.buffers, trained))
+        """Buffers count by value, since a device that puts bad statistics right changes them as much.
+
+        Those that training left alone do not count: one constant mask could outweigh all the others.
+        """
+        changed = [each for each in spec.buffers if start and not np.array_equal(trained[each.name], start[each.name])]
+        return cls(_norm(spec.parameters, trained, start), _norm(changed, trained))
 
     @classmethod
     def of_model(cls, model: Tensors, spec: ModelSpec) -> Self:
@@ -43,6 +52,10 @@ class Norms(NamedTuple):
         units = sum(tensor.shape[0] for tensor in spec.parameters if len(tensor.shape) > 1)
         parameters = max(_norm(spec.parameters, model), math.sqrt(units / 3), 1.0)
         return cls(parameters, max(_norm(spec.buffers, model), 1.0))
+
+    def dwarfs(self, other: Self) -> bool:
+        """Whether one model is beyond doubt too large, with nothing but the other to go by."""
+        return self.parameters > _ALONE_FACTOR * other.parameters or self.buffers > _BUFFERS_FACTOR**2 * other.buffers
 
 
 def _norm(specs: Iterable[TensorSpec], tensors: Tensors, minus: Tensors | None = None) -> float:
@@ -60,11 +73,22 @@ class Size:
     device: int
     value: float
     samples: int = 1
+    loss: float = 0.0
 
     def expected_of(self, samples: int, scale: float) -> float:
         """More samples mean more steps. Those add up while they are small beside the model, and then wander."""
         ratio = min(max(1.0, samples / max(1, self.samples)), _MOST_SAMPLES_RATIO)
         return max(min(self.value * ratio, scale), self.value * math.sqrt(ratio))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How far one measure may go."""
+
+    factor: float  # times the usual size
+    scale: float  # the model's own size, by this measure
+    alone: float = math.inf  # the usual size, where there is no other device to go by
+    suspects: Mapping[int, float] = field(default_factory=dict)  # lower factors, on other evidence against a device
 
 
 @dataclass
@@ -74,30 +98,31 @@ class SizeHistory:
     recent: tuple[Size, ...] = ()  # the latest of a few devices, accepted or not, newest first
     largest: tuple[Size, ...] = ()  # the largest ever accepted, of two devices
 
-    def far_out(self, sizes: Sequence[Size], scale: float, factor: float, alone: float) -> dict[int, float]:
-        """The devices with over `factor` times the usual size, and how many times. It remembers this round.
-
-        `scale` is the model's own norm, and `alone` the usual size where there is no other device to go by.
-        """
+    def far_out(self, sizes: Sequence[Size], limits: Limits) -> dict[int, float]:
+        """The devices of a round that pass the limit, and how many times the usual size each has."""
         ratios = {}
         for size in sorted(sizes, key=lambda size: size.value):  # so each that is accepted vouches for the next
-            if (ratio := size.value / self.usual(size, sizes, scale, alone)) > factor:
+            if (ratio := size.value / self.usual(size, sizes, limits)) > limits.suspects.get(
+                size.device, limits.factor
+            ):
                 ratios[size.device] = ratio
             else:
                 self.largest = _one_each(sorted((*self.largest, size), key=lambda size: -size.value), 2)
         self.recent = _one_each((*sizes, *self.recent), _FEWEST_PEERS + 1)
         return ratios
 
-    def usual(self, size: Size, sizes: Sequence[Size], scale: float, alone: float) -> float:
+    def usual(self, size: Size, sizes: Sequence[Size], limits: Limits) -> float:
         """The others' median, or the largest that was accepted if that is more.
 
         Updates shrink as a model converges, and a device with new data may then rightly send one of the early size.
         """
-        peers = [peer.expected_of(size.samples, scale) for peer in self.peers(size, sizes)]
-        accepted = [peer.expected_of(size.samples, scale) for peer in self.largest if peer.device != size.device]
-        # Of two devices that disagree, the one with the small updates may be at fault. The model's norm decides.
-        least = alone if not peers else scale if len(peers) == 1 else _HARMLESS * scale
-        return max(least, median_high(peers or [0.0]), *accepted)
+        peers = [peer.expected_of(size.samples, limits.scale) for peer in self.peers(size, sizes)]
+        if not peers:
+            return limits.alone
+        accepted = (peer.expected_of(size.samples, limits.scale) for peer in self.largest if peer.device != size.device)
+        # Of two devices that disagree, the one with the small updates may be at fault.
+        in_doubt = len(peers) == 1 and size.device not in limits.suspects
+        return max(limits.scale * (1 if in_doubt else _HARMLESS), median_high(peers), *accepted)
 
     def peers(self, size: Size, sizes: Sequence[Size]) -> tuple[Size, ...]:
         others = [other for other in (*sizes[: _MOST_PEERS + 1], *self.recent) if other.device != size.device]
@@ -117,6 +142,7 @@ class MeasuredUpdate(NamedTuple):
     device: int
     samples: int
     norms: Norms
+    utility: float = 0.0  # Oort's: its samples times the root mean square of their training losses
 
 
 @dataclass
@@ -127,23 +153,33 @@ class Screen:
     buffers: SizeHistory = field(default_factory=SizeHistory)
     left_out: tuple[int, ...] = ()  # the devices whose latest update was
 
-    def judge(self, updates: Sequence[MeasuredUpdate], model: Norms, most_samples: float) -> dict[int, str]:
-        """The devices whose updates are to be left out, and why."""
-        faults = dict(self._false_counts(updates, most_samples))
-        # Batch statistics follow the data's unit, of which a new model knows nothing.
-        sizes = [Size(u.device, u.norms.buffers, u.samples) for u in updates if u.device not in faults]
-        for device, ratio in self.buffers.far_out(sizes, model.buffers, BUFFERS_FACTOR, math.inf).items():
+    def judge(
+        self, updates: Sequence[MeasuredUpdate], model_norm: float, most_samples: float, chance_loss: float
+    ) -> dict[int, str]:
+        """The devices whose updates are to be left out, and why. `chance_loss` is that of a model that guesses."""
+        sizes = [Size(u.device, u.norms.parameters, u.samples, u.utility / max(1, u.samples)) for u in updates]
+        faults = dict(self._false_counts(sizes, most_samples))
+
+        # Batch statistics follow the data's unit, of which the model tells nothing, so a lone first update passes.
+        buffers = [Size(u.device, u.norms.buffers, u.samples) for u in updates if u.device not in faults]
+        for device, ratio in self.buffers.far_out(buffers, Limits(_BUFFERS_FACTOR, _BUFFERS_SCALE)).items():
             faults[device] = f"its buffers, such as batch statistics, are {_times(ratio)} the usual size. {_CURE}"
-        sizes = [Size(u.device, u.norms.parameters, u.samples) for u in updates if u.device not in faults]
-        alone = model.parameters * ALONE_FACTOR / FACTOR
-        for device, ratio in self.parameters.far_out(sizes, model.parameters, FACTOR, alone).items():
+
+        sizes = [size for size in sizes if size.device not in faults]
+        suspects = {size.device: _DIVERGING_FACTOR for size in sizes if self._diverges(size, sizes, chance_loss)}
+        suspects |= dict.fromkeys(self.left_out, _REPEAT_FACTOR)
+        limits = Limits(_FACTOR, model_norm, model_norm * _ALONE_FACTOR / _FACTOR, suspects)
+        for device, ratio in self.parameters.far_out(sizes, limits).items():
             faults[device] = f"it is {_times(ratio)} the usual size. {_CURE}"
         self.left_out = tuple(sorted(set(self.left_out).difference(u.device for u in updates).union(faults)))
         return dict(sorted(faults.items()))
 
-    def _false_counts(self, updates: Sequence[MeasuredUpdate], most_samples: float) -> Iterable[tuple[int, str]]:
+    def _diverges(self, size: Size, sizes: Sequence[Size], chance_loss: float) -> bool:
+        losses = [peer.loss for peer in self.parameters.peers(size, sizes)]
+        return size.loss > max(chance_loss, _WORSE_LOSS * median_high(losses or [math.inf]))
+
+    def _false_counts(self, sizes: Sequence[Size], most_samples: float) -> Iterator[tuple[int, str]]:
         """The count is an update's weight in the average, so a false one would silence every other device."""
-        sizes = [Size(u.device, u.norms.parameters, u.samples) for u in updates]
         for size in sizes:
             if size.samples > most_samples:
                 yield size.device, f"it counts {size.samples:,} samples, and a device has {most_samples:,} at most."
@@ -156,14 +192,8 @@ class Screen:
 
 def badly_scaled(scales: Mapping[int, float]) -> dict[int, str]:
     """Of devices that upload data, those whose inputs are far larger than the others', and how."""
-    sizes = [Size(device, scale) for device, scale in scales.items()]
-    ratios = SizeHistory().far_out(sizes, _IMAGE_SCALE, FACTOR, math.inf)
+    ratios = SizeHistory().far_out([Size(*item) for item in scales.items()], Limits(_FACTOR, _IMAGE_SCALE))
     return {device: f"its inputs are {_times(ratios[device])} the usual size. {_CURE}" for device in sorted(ratios)}
-
-
-def is_far(model: Norms, own: Norms) -> bool:
-    """Whether a neighbour's model is beyond doubt, for a device that has nothing but its own to go by."""
-    return model.parameters > ALONE_FACTOR * own.parameters or model.buffers > BUFFERS_FACTOR**2 * own.buffers
 
 
 def _times(ratio: float) -> str:

@@ -94,14 +94,16 @@ class GlobalModel:
             return {}
         spec, data = self._workload.spec, self._workload.config.data
         most_samples = spec.samples or data.samples_per_device or math.inf
-        return self._screen.judge(list(updates), Norms.of_model(self._model, spec), most_samples)
+        norm = Norms.of_model(self._model, spec).parameters
+        return self._screen.judge(list(updates), norm, most_samples, self._workload.chance_loss)
 
     def aggregate(self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion) -> dict[int, str]:
         """Merges the devices' updates, but for those that `screen` finds, which it returns."""
         config, spec, state = self._workload.config, self._workload.spec, dict(self._state)
 
         def measure(index: int, update: Update) -> MeasuredUpdate:
-            return MeasuredUpdate(index, round(update.weight), Norms.of_update(update.tensors, base.tensors, spec))
+            norms = Norms.of_update(update.tensors, base.tensors, spec)
+            return MeasuredUpdate(index, round(update.weight), norms, update.metrics.get("utility", 0.0))
 
         left_out = self.screen(measure(index, read()) for index, read in readers.items())
         updates = StoredUpdates([read for index, read in readers.items() if index not in left_out])

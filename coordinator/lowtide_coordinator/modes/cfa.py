@@ -118,7 +118,7 @@ class ConsensusAveraging(SynchronousMode):
         for device in self.context.devices:
             if (result := device.latest_training) and result.round == round:
                 norms = Norms(*(dict(result.metrics).get(name, 0.0) for name in consensus.NORMS))
-                yield MeasuredUpdate(device.device_index, result.samples, norms)
+                yield MeasuredUpdate(device.device_index, result.samples, norms, result.utility or 0.0)
 
     def _distances(self) -> dict[int, float]:
         """How far each model is from their mean, over the length of that mean."""

@@ -11,7 +11,7 @@ from device_agent.runtime.context import DeviceContext, LocalState
 from lowtide_core.errors import require
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
-from lowtide_core.learning.outliers import Norms, is_far
+from lowtide_core.learning.outliers import Norms
 from lowtide_core.learning.tensors import average
 from lowtide_core.learning.workloads.base import Context, Metrics, Update, Workload, train_checked
 from lowtide_core.protocol import records
@@ -142,7 +142,7 @@ class ConsensusDevice(DeviceMode):
         def find() -> list[PeerModel]:
             spec = self.context.workload.spec
             norms = Norms.of_model(own, spec)
-            return [peer for peer in peers if is_far(Norms.of_model(self._model_of(peer), spec), norms)]
+            return [peer for peer in peers if Norms.of_model(self._model_of(peer), spec).dwarfs(norms)]
 
         far = yield from compute(find)
         for peer in far:

@@ -1,6 +1,7 @@
 """The interface of a workload, and the optional ones that some modes need."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -61,6 +62,11 @@ class Workload(ABC):
 
     config: TaskConfig  # with what the coordinator found in the data filled in
     spec: ModelSpec
+
+    @property
+    def chance_loss(self) -> float:
+        """The training loss of a model that guesses. Infinite if there is no such figure."""
+        return math.inf
 
     @abstractmethod
     def initial(self, context: Context) -> Tensors: ...

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -47,6 +48,10 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     @property
     def partitions(self) -> Partitions:
         return Partitions(self.config.data, self.config.devices, self.config.seed, self.config.own_files)
+
+    @property
+    def chance_loss(self) -> float:
+        return math.log(self.spec.classes)
 
     def data_sha256(self) -> str | None:
         return self.partitions.sha256()

@@ -1,21 +1,26 @@
 import math
 
+import numpy as np
 import pytest
 
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms, Screen, badly_scaled
+from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 
-MODEL = Norms(10.0, 1.0)
+MODEL_NORM, CHANCE_LOSS = 10.0, 2.3
 
 
 def left_out(*rounds):
-    """Each round is {device: norm} or {device: (norm, samples)}. Returns who is left out of each."""
+    """Each round is {device: norm} or {device: (norm, samples[, loss])}. Returns who is left out of each."""
 
     def measured(device, given):
-        norm, samples = given if isinstance(given, tuple) else (given, 100)
-        return MeasuredUpdate(device, samples, Norms(norm, 0.0))
+        norm, samples, *loss = given if isinstance(given, tuple) else (given, 100)
+        return MeasuredUpdate(device, samples, Norms(norm, 0.0), samples * sum(loss))
 
     screen = Screen()
-    return [list(screen.judge([measured(*item) for item in each.items()], MODEL, math.inf)) for each in rounds]
+    return [
+        list(screen.judge([measured(*item) for item in each.items()], MODEL_NORM, math.inf, CHANCE_LOSS))
+        for each in rounds
+    ]
 
 
 def test_two_faulty_devices_do_not_hide_each_other():
@@ -40,6 +45,21 @@ def test_a_change_in_the_whole_fleet_is_accepted():
 @pytest.mark.parametrize(("large", "expected"), [((9, 20_000), []), ((9, 20), [2]), ((1e4, 20_000), [2])])
 def test_more_samples_excuse_a_larger_update_but_not_any(large, expected):
     assert left_out({0: (0.02, 20), 1: (0.03, 30), 2: large}) == [expected]
+
+
+@pytest.mark.parametrize(("large_loss", "small_loss", "expected"), [(5.5, 2.0, [1]), (2.0, 2.3, [])])
+def test_of_two_devices_the_loss_tells_whether_the_larger_update_is_at_fault(large_loss, small_loss, expected):
+    assert left_out({0: (1.7, 100, small_loss), 1: (12, 100, large_loss)}) == [expected]
+
+
+def test_a_device_that_was_left_out_must_come_near_the_others_to_return():
+    assert left_out(*({0: 2, 1: 2, 2: norm} for norm in (100, 7, 3, 7))) == [[2], [2], [], []]
+
+
+def test_a_constant_mask_does_not_hide_batch_statistics():
+    spec = ModelSpec((), (TensorSpec("mask", (1,)), TensorSpec("variance", (2,))))
+    start = {"mask": np.array([-1e9]), "variance": np.ones(2)}
+    assert Norms.of_update(start | {"variance": np.array([3.0, 4.0])}, start, spec) == (0, 5)
 
 
 def test_a_huge_count_with_an_ordinary_update_is_false():
