@@ -7,6 +7,7 @@ import importlib.util
 import pkgutil
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -70,16 +71,25 @@ class Registry(Generic[T]):
         if name in self.built_in() or self.entry_points is None:
             return self.load_built_in(name)
         if is_file_reference(name):
-            path, attribute = split_reference(name)
-            attribute = attribute or self.attribute
-            module = _load_file(path.resolve())
-            require(hasattr(module, attribute), f"{path} defines no '{attribute}'. Write it as FILE.py:NAME.")
-            return cast(T, getattr(module, attribute))
+            return self._from_file(name, _read(name), afresh=False)
         from importlib.metadata import entry_points  # slow to import, and rarely needed
 
         for entry in entry_points(group=self.entry_points, name=name):
             return cast(T, entry.load())
         return self.load_built_in(name)
+
+    def reloader(self, name: str) -> Callable[[], T]:
+        """Each call of the result runs a user's file anew, as it is now, so that its globals start from scratch."""
+        if is_file_reference(name):
+            return functools.partial(self._from_file, name, _read(name), afresh=True)
+        return functools.partial(self.load, name)
+
+    def _from_file(self, name: str, source: bytes, *, afresh: bool) -> T:
+        path, attribute = split_reference(name)
+        attribute = attribute or self.attribute
+        module = _run_file(path.resolve(), source, afresh=afresh)
+        require(hasattr(module, attribute), f"{path} defines no '{attribute}'. Write it as FILE.py:NAME.")
+        return cast(T, getattr(module, attribute))
 
 
 @functools.cache
@@ -88,17 +98,22 @@ def _module_names(package: str) -> tuple[str, ...]:
     return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith(_HELPERS)))
 
 
-def _load_file(path: Path) -> ModuleType:
-    """Imports by path under a private name, so that a user's `broker.py` cannot shadow ours."""
+def _read(name: str) -> bytes:
+    path = split_reference(name)[0].resolve()
     require(path.is_file(), f"There is no file {path}.")
-    name = "_lowtide_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
-    if name not in sys.modules:
+    return path.read_bytes()
+
+
+def _run_file(path: Path, source: bytes, *, afresh: bool) -> ModuleType:
+    """Imports by path under a private name, so that a user's `broker.py` cannot shadow ours."""
+    name = "_lowtide_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if afresh or name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
+        assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             with watched(f"The file {path.name}", loading=True):
-                spec.loader.exec_module(module)
+                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except Exception as error:
             del sys.modules[name]
             raise Refused(f"{path} could not be loaded: {type(error).__name__}: {error}") from error

@@ -1,8 +1,17 @@
 """Every random stream derives from (seed, purpose, round, device), so order and restarts cannot matter."""
 
+import contextlib
 import hashlib
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+
+# Held by whoever uses the process's global generators, or a model that all its devices share.
+LOCK = threading.RLock()
+_SEED = random.Random.seed
 
 
 def derive(seed: int, purpose: str, round: int = 0, device: int = 0) -> int:
@@ -12,3 +21,25 @@ def derive(seed: int, purpose: str, round: int = 0, device: int = 0) -> int:
 
 def stream(seed: int, purpose: str, round: int = 0, device: int = 0) -> np.random.Generator:
     return np.random.default_rng(derive(seed, purpose, round, device))
+
+
+@contextlib.contextmanager
+def seeding_globals(seed: int) -> Iterator[None]:
+    """For users' code: seeds `random` and `numpy.random`, and any of their generators that is made without a seed."""
+    with LOCK, contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        # NumPy takes the entropy for `default_rng()` from `randbits`.
+        for owner, name, ours in (
+            (np.random.bit_generator, "randbits", random.getrandbits),
+            (random.Random, "seed", _seed),
+        ):
+            restore.callback(setattr, owner, name, getattr(owner, name, None))
+            setattr(owner, name, ours)
+        random.seed(seed)
+        np.random.seed(divmod(seed, 1 << 32))
+        yield
+
+
+def _seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+    _SEED(generator, random.getrandbits(128) if a is None else a, version)

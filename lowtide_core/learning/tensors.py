@@ -37,6 +37,24 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Outputs:
+    """A model's outputs for fixed weights and inputs. Empty if they are too random or too sensitive to compare."""
+
+    values: bytes = b""
+    tolerance: float = 0.0  # relative
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a device's copy of a user's model must share with the coordinator's."""
+
+    layers: str  # a digest
+    frozen: tuple[float, float]  # the sum and the norm of the frozen values
+    evaluating: Outputs
+    training: Outputs
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A model's layout. Both sides know it, so only numbers travel. Frozen tensors are not part of it."""
 
@@ -50,6 +68,7 @@ class ModelSpec:
     step: TrainingStep | None = None  # with plain SGD; None in a run that release 0.1.0 began
     frozen_bytes: int = 0  # of the parameters that never travel
     format_1_macs: int = 0  # `macs` as release 0.1.0 counted it
+    behaviour: Behaviour | None = None  # of a model that is not built in
 
 
 def is_finite(tensors: Tensors) -> bool:

@@ -24,6 +24,11 @@ Pair = tuple[Any, Any]  # inputs and labels, as anything that numpy makes arrays
 
 
 def read_npz(path: Path) -> Dataset:
+    require(
+        path.suffix.lower() not in (".csv", ".tsv"),
+        f"{path} is a CSV file, which cannot be a data set. Save its columns with numpy.savez(file, x=..., y=...), "
+        "or name a function that reads it, as FILE.py:NAME.",
+    )
     require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file. Write it with numpy.savez.")
     try:
         with np.load(path, allow_pickle=False) as arrays:

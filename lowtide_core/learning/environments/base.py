@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from lowtide_core import seeds
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.environments import ENVIRONMENTS
 from lowtide_core.plugins import is_file_reference
@@ -75,8 +76,11 @@ def _make(name: str) -> gymnasium.Env[Any, Any]:
         f"The environment {name} could not be made", "Give a Gymnasium id, robot-grid or FILE.py:NAME."
     ):
         own = name in ENVIRONMENTS.built_in() or is_file_reference(name)
-        with watched("The environment", loading=True):
-            environment = ENVIRONMENTS.load(name)() if own else gymnasium.make(name, disable_env_checker=True)
+        with seeds.seeding_globals(0):
+            make = ENVIRONMENTS.load(name) if own else lambda: gymnasium.make(name, disable_env_checker=True)
+        # What it draws as it is made, such as a maze, is the same each time.
+        with seeds.seeding_globals(1), watched("The environment", loading=True):
+            environment = make()
     if not isinstance(environment, gymnasium.Env):
         raise Refused(f"{name} returned a {type(environment).__name__}, not a gymnasium.Env.")
     return environment

@@ -1,6 +1,7 @@
 """What every workload that trains a torch module has in common."""
 
 import contextlib
+import functools
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from lowtide_core import seeds
 from lowtide_core.errors import require
+from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.learning.workloads.base import Context, Workload
@@ -20,15 +22,25 @@ if TYPE_CHECKING:
 
 
 def model_of(config: TaskConfig, shape: tuple[int, ...], outputs: int) -> "TorchModel":
-    from lowtide_core.learning.backends.torch.model import build_model
+    from lowtide_core.learning.backends.torch.model import clean_model
 
-    return build_model(config.model.name, shape, outputs, config.seed, config.training.device)
+    return clean_model(config.model.name, shape, outputs, config.seed, config.training.device)
+
+
+def spec_of(config: TaskConfig, shape: tuple[int, ...], outputs: int, samples: int) -> ModelSpec:
+    from lowtide_core.learning.backends.torch.behaviour import observe
+
+    with seeds.LOCK:
+        spec = model_of(config, shape, outputs).spec(samples)
+        if config.model.name in MODELS.built_in():
+            return spec
+        return replace(spec, behaviour=observe(functools.partial(model_of, config, shape, outputs)))
 
 
 def forget_models() -> None:
     """A user's model file may have changed since an earlier run in this process. This must not import torch."""
-    if build_model := getattr(sys.modules.get("lowtide_core.learning.backends.torch.model"), "build_model", None):
-        build_model.cache_clear()
+    if forget := getattr(sys.modules.get("lowtide_core.learning.backends.torch.model"), "forget", None):
+        forget()
 
 
 @dataclass(frozen=True)
@@ -43,11 +55,17 @@ class TorchWorkload(Workload):
     def build(cls, config: TaskConfig, policy: RunPolicy) -> Self: ...
 
     def warm_up(self) -> None:
-        require(
-            self.torch_model().layout(self.spec.samples) == replace(self.spec, step=None),
-            "This device's model differs from the coordinator's, in its layers or its frozen values. "
-            "Give both the same model file.",
-        )
+        from lowtide_core.learning.backends.torch.behaviour import difference
+
+        with seeds.LOCK:
+            if self.spec.behaviour is None:
+                differs = "in its layers or its frozen values" * (self.torch_model().digest() != self.spec.fingerprint)
+            elif self.config.own_files:
+                differs = difference(self.torch_model, self.spec.behaviour)
+            else:  # a simulated device has the coordinator's own model
+                differs = ""
+            self.torch_model()
+        require(not differs, f"This device's model differs from the coordinator's {differs}. Give both the same file.")
 
     def torch_model(self) -> "TorchModel":
         return model_of(self.config, self.spec.shape, self.spec.classes)
@@ -59,13 +77,15 @@ class TorchWorkload(Workload):
         from lowtide_core.learning.backends.torch.model import as_array
 
         with self._loaded(model) as loaded:
-            return {name: as_array(tensor).copy() for name, tensor in loaded.module.state_dict().items()}
+            return {name: as_array(tensor.detach()).copy() for name, tensor in loaded.state_dict().items()}
 
     @contextlib.contextmanager
     def _loaded(self, model: Tensors, round: int = 0, device_index: int | None = 0) -> Iterator["TorchModel"]:
         from lowtide_core.learning.backends.torch.model import exclusive
 
-        loaded = self.torch_model()
-        with exclusive(seeds.derive(self.config.seed, "dropout", round, -1 if device_index is None else device_index)):
-            loaded.load(model)
-            yield loaded
+        seed = seeds.derive(self.config.seed, "dropout", round, -1 if device_index is None else device_index)
+        with seeds.LOCK:
+            loaded = self.torch_model()
+            with exclusive(seed):
+                loaded.load(model)
+                yield loaded

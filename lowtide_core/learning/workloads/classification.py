@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from lowtide_core import seeds
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.data import partitions, schema
 from lowtide_core.data.datasets import DataUnavailable, Examples, input_scale
@@ -13,7 +14,7 @@ from lowtide_core.errors import Refused, require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig, Training
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
-from lowtide_core.learning.workloads._torch import TorchWorkload, model_of
+from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
 from lowtide_core.learning.workloads.base import Context, Metrics, PoolsData, SendsPartitions, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.records import Blob, Malformed
@@ -43,7 +44,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
                 parts.held_out("test", data.first_round(stage))
         else:  # a dry run loads nothing, and sends a stand-in of the same length
             config = replace(config, data_digest=_digest(parts) if policy.trains else "0" * _DIGEST_LENGTH)
-        return cls(replace(config, data=data), model_of(config, info.shape, info.classes).spec(samples))
+        return cls(replace(config, data=data), spec_of(config, info.shape, info.classes, samples))
 
     @property
     def partitions(self) -> Partitions:
@@ -63,7 +64,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         return size
 
     def prepare(self, device_index: int) -> int:
-        if self.config.model.name not in MODELS.built_in():
+        if self.config.own_files and self.config.model.name not in MODELS.built_in():
             self.warm_up()
         if self.config.own_files and not self.received:
             partitions.forget()
@@ -132,17 +133,20 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def cuts(self) -> tuple[Cut, ...]:
         from lowtide_core.learning.backends.torch.split.cut_points import find_cuts
 
-        return find_cuts(self.torch_model(), format_1=self.spec.step is None)
+        with seeds.LOCK:
+            return find_cuts(self.torch_model(), format_1=self.spec.step is None)
 
     def open_head(self, cut: Cut, head: Tensors, context: Context) -> DeviceHalf:
         from lowtide_core.learning.backends.torch.split.halves import Head
 
-        return Head(self.torch_model(), self.config.training, cut, head, context, self.examples(context))
+        with seeds.LOCK:
+            return Head(self.torch_model(), self.config.training, cut, head, context, self.examples(context))
 
     def open_tail(self, cut: Cut, tail: Tensors, context: Context) -> ServerHalf:
         from lowtide_core.learning.backends.torch.split.halves import Tail
 
-        return Tail(self.torch_model(), self.config.training, cut, tail, context)
+        with seeds.LOCK:
+            return Tail(self.torch_model(), self.config.training, cut, tail, context)
 
     def _partition(self, device_index: int, round: int) -> Examples:
         if self.received:

@@ -20,7 +20,7 @@ from lowtide_core.errors import Refused, require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import Reinforcement, TaskConfig
 from lowtide_core.learning.tensors import join_groups, split_groups
-from lowtide_core.learning.workloads._torch import TorchWorkload, model_of
+from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
 from lowtide_core.learning.workloads._transitions import Transitions
 from lowtide_core.learning.workloads.base import CollectsData, Context, Metrics, PoolsData, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays
@@ -53,7 +53,7 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
             example, actions = environment.example, environment.actions
         most = _MAX_BUFFER_BYTES // _step_bytes(example)
         require(settings.buffer <= most, f"reinforcement.buffer would pass the limit of 1 GiB. Lower it to {most}.")
-        return cls(config, model_of(config, example.shape, actions).spec(settings.steps))
+        return cls(config, spec_of(config, example.shape, actions, settings.steps))
 
     def work_size(self, samples: int) -> WorkSize:
         size, environment = super().work_size(samples), str(self.config.reinforcement.public().environment)
@@ -69,8 +69,8 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
                     (environment.example.shape, environment.actions) == (self.spec.shape, self.spec.classes),
                     "This device's environment differs from the coordinator's, in its observations or its actions.",
                 )
-        if self.config.model.name not in MODELS.built_in():
-            self.warm_up()
+            if self.config.model.name not in MODELS.built_in():
+                self.warm_up()
         return self.spec.samples
 
     def collect(self, model: Tensors, context: Context) -> None:

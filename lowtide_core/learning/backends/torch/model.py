@@ -5,7 +5,6 @@ import functools
 import hashlib
 import inspect
 import os
-import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,20 +19,22 @@ from lowtide_core.accounting.cost import TrainingStep
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.backends.torch.fast_steps import quickest_layout
 from lowtide_core.learning.backends.torch.format_1 import counting_layers
+from lowtide_core.learning.backends.torch.hidden_state import checksum
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.backends.torch.operations import count_forward, count_step, forward_macs
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 from lowtide_core.processes.watchdog import watched
 from lowtide_core.protocol.arrays import Tensors
 
-_TORCH = threading.RLock()
-
 
 @contextlib.contextmanager
-def exclusive(seed: int) -> Iterator[None]:
-    """Has torch to itself, on one thread and with a generator of its own, so that results repeat."""
+def exclusive(seed: int, *, others: int | None = None) -> Iterator[None]:
+    """Has torch to itself, on one thread and with generators of its own, so that results repeat.
+
+    `others` seeds Python and NumPy, if that is to differ from torch's seed.
+    """
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    with _TORCH, watched("The model"), torch.random.fork_rng(gpus):
+    with seeds.seeding_globals(seed if others is None else others), watched("The model"), torch.random.fork_rng(gpus):
         threads = torch.get_num_threads()
         torch.set_num_threads(int(os.environ.get("LOWTIDE_THREADS", "1")))
         torch.default_generator.manual_seed(seed)
@@ -61,7 +62,11 @@ def as_inputs(inputs: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """numpy has no bfloat16, in which a frozen base often comes. float32 holds it exactly."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).to_dense().cpu().numpy()
+
+
+def _can_travel(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_complex() and bool(tensor.float().isfinite().all())
 
 
 class TorchModule:
@@ -70,10 +75,12 @@ class TorchModule:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        # These cannot be averaged, so they are taken for constants. A causal mask of -inf is one.
+        self._constants = {name: checksum(b) for name, b in module.named_buffers() if not _can_travel(b)}
 
     def buffers(self) -> dict[str, torch.Tensor]:
         # Looked up anew, because a module may replace a buffer instead of changing it in place.
-        saved = self.module.state_dict(keep_vars=True)
+        saved = self.module.state_dict(keep_vars=True).keys() - self._constants.keys()
         return {name: buffer for name, buffer in self.module.named_buffers() if name in saved}
 
     def tensors(self) -> Tensors:
@@ -90,16 +97,43 @@ class TorchModule:
 
 
 class TorchModel(TorchModule):
-    """The run's whole model. One serves every device in a process, so it is used only inside `exclusive`."""
+    """The run's whole model. One serves every device in a process, so it is used only inside `exclusive`.
 
-    def __init__(self, module: nn.Module, shape: tuple[int, ...], classes: int, device: torch.device) -> None:
-        self.shape, self.classes, self.device = shape, classes, device
+    `package` holds the code of a user's model. A built-in one has none, and keeps nothing but its tensors.
+    """
+
+    def __init__(
+        self, module: nn.Module, shape: tuple[int, ...], classes: int, device: torch.device, package: str = ""
+    ) -> None:
+        self.shape, self.classes, self.device, self.package = shape, classes, device, package
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad and parameter.dtype != torch.float32:
+                raise Refused(f"The model's trainable parameters must be float32, and {name} is {parameter.dtype}.")
         self.macs, self._format_1_macs = _trace(module, shape, classes)
         super().__init__(quickest_layout(module.to(device)))
         require(self.parameters, "The model has no parameters to train.")
-        if not all(p.dtype == torch.float32 for p in self.parameters.values()):
-            raise Refused("The model must be float32 throughout.")
+        for name, parameter in self.parameters.items():
+            require(_can_travel(parameter), f"The model's trainable parameter {name} must start as finite numbers.")
         self.initial = self.tensors()
+        self._pristine = self._checksum()
+
+    def is_as_built(self) -> bool:
+        """Whether nothing that `load` leaves alone has changed."""
+        return self._pristine is not None and self._checksum() == self._pristine
+
+    def check_constants(self) -> None:
+        """Raises Refused if a saved buffer that cannot travel has changed, since that change would be lost."""
+        for name, tensor in self.state_dict().items():
+            require(
+                name not in self._constants or checksum(tensor) == self._constants[name],
+                f"The model's buffer {name} changes in training, but cannot be averaged: it must start as finite, real "
+                "numbers. In place of infinity, use a large number.",
+            )
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Without what `get_extra_state` adds, unless that is a tensor."""
+        state = self.module.state_dict(keep_vars=True)
+        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
     @functools.cached_property
     def step(self) -> TrainingStep:
@@ -109,39 +143,68 @@ class TorchModel(TorchModule):
                 return count_step(self.module, self.shape, self.device)
         except Exception:  # it may fail on these zeros alone; if not, its first training reports the error
             updated = sum(parameter.numel() for parameter in self.parameters.values())
-            return TrainingStep(3 * self.macs, 0, updated, frozen=bool(self._frozen()), assumed=True)
+            return TrainingStep(3 * self.macs, 0, updated, frozen=bool(self.frozen()), assumed=True)
 
     def spec(self, samples: int) -> ModelSpec:
         return replace(self.layout(samples), step=self.step)
 
     def layout(self, samples: int) -> ModelSpec:
-        """The spec without the count of a step, which is all that a device checks."""
+        """The spec without the count of a step."""
+        tensors, count, fingerprint = TensorSpec.all_of(self.initial), len(self.parameters), self.digest()
+        spec = ModelSpec(tensors[:count], tensors[count:], self.macs, fingerprint, self.shape, self.classes, samples)
+        frozen_bytes = sum(frozen.nbytes for frozen in self.frozen())
+        return replace(spec, frozen_bytes=frozen_bytes, format_1_macs=self._format_1_macs)
+
+    def digest(self, *, frozen_values: bool = True) -> str:
         digest = hashlib.sha256()
-        for name, tensor in self.module.state_dict(keep_vars=True).items():
+        for name, tensor in self.state_dict().items():
             digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad};".encode())
         for name, layer in self.module.named_modules():
             digest.update(f"{name} {type(layer).__name__};".encode())
-        for frozen in self._frozen():
+        for frozen in self.frozen() if frozen_values else ():
             digest.update(as_array(frozen).tobytes())
-        tensors, count, fingerprint = TensorSpec.all_of(self.initial), len(self.parameters), digest.hexdigest()[:32]
-        spec = ModelSpec(tensors[:count], tensors[count:], self.macs, fingerprint, self.shape, self.classes, samples)
-        frozen_bytes = sum(frozen.nbytes for frozen in self._frozen())
-        return replace(spec, frozen_bytes=frozen_bytes, format_1_macs=self._format_1_macs)
+        return digest.hexdigest()[:32]
 
-    def _frozen(self) -> list[nn.Parameter]:
+    def frozen(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
+
+    def _checksum(self) -> int | None:
+        return checksum(self.module, (self.parameters | self.buffers()).values(), self.package) if self.package else 0
+
+
+_reloader = functools.lru_cache(maxsize=2)(MODELS.reloader)  # so a file that is edited during a run has no effect
+
+
+def forget() -> None:
+    _reloader.cache_clear()
+    build_model.cache_clear()
+
+
+def clean_model(model: str, shape: tuple[int, ...], classes: int, seed: int, device: str) -> TorchModel:
+    """The process's model, built again if its last use left anything in it. Hold `seeds.LOCK` until it is used."""
+    with seeds.LOCK:
+        builds = build_model.cache_info().misses
+        built = build_model(model, shape, classes, seed, device)
+        if build_model.cache_info().misses > builds or built.is_as_built():
+            return built
+        del built  # so that there are never two in memory
+        build_model.cache_clear()
+        return build_model(model, shape, classes, seed, device)
 
 
 @functools.lru_cache(maxsize=2)
 def build_model(model: str, shape: tuple[int, ...], classes: int, seed: int, device: str) -> TorchModel:
-    build = MODELS.load(model)
+    # The file's top level may draw numbers too.
+    with exclusive(seeds.derive(seed, "model file")), watched("The model", loading=True):
+        build = _reloader(model)()
     with exclusive(seeds.derive(seed, "model")), watched("The model", loading=True):
         cure = "It is called as build(shape, classes), or as build() if it takes nothing."
         with refusing_failure(f"The model {model} could not be built", cure):
             module = build(shape, classes) if inspect.signature(build).parameters else build()
         if not isinstance(module, nn.Module):
             raise Refused(f"The model {model} returned a {type(module).__name__}, not a torch.nn.Module.")
-        return TorchModel(module, shape, classes, choose_device(device))
+        package = "" if model in MODELS.built_in() else getattr(build, "func", build).__module__.partition(".")[0]
+        return TorchModel(module, shape, classes, choose_device(device), package)
 
 
 @torch.no_grad()
@@ -151,7 +214,11 @@ def _trace(module: nn.Module, shape: tuple[int, ...], classes: int) -> tuple[int
         with counting_layers(module) as format_1_macs:
             scores, macs = count_forward(module.eval(), torch.zeros(2, *shape))
     except Exception as error:
-        raise Refused(f"The model fails on samples of shape {shape}: {error}") from error
+        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+        cure = " Inputs arrive as float32, so give an embedding x.long(), from data that is not uint8." * embeds
+        raise Refused(
+            f"The model fails on float32 samples of shape {shape}: {str(error).rstrip('.')}.{cure}"
+        ) from error
     require(
         isinstance(scores, torch.Tensor) and scores.ndim == 2 and len(scores) == 2 and scores.shape[1] >= classes,
         f"The model must return one row of {classes} class scores for each sample.",

@@ -6,16 +6,15 @@ torch.utils.flop_counter works the same way, but it imports the compiler stack, 
 import contextlib
 import copy
 import math
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide_core import seeds
 from lowtide_core.accounting.cost import TrainingStep
 
 # For each product, where its two factors start among the arguments.
@@ -167,10 +166,7 @@ def _trial(module: nn.Module) -> Iterator[tuple[nn.Module, dict[int, int]]]:
         updated[id(parameter)], parameter.grad = parameter.numel(), None
 
     with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(0)
-        np.random.seed(0)
+        restore.enter_context(seeds.seeding_globals(0))
         for parameter in (p for p in trial.parameters() if p.requires_grad):
             restore.enter_context(parameter.register_post_accumulate_grad_hook(drop))  # type: ignore[no-untyped-call]
         yield trial, updated

@@ -6,6 +6,7 @@ The reply is the activations' gradients, and the generator again.
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,7 +30,7 @@ class _Half:
     """It has blocks and a generator of its own, since other devices use torch between its steps."""
 
     def __init__(self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context) -> None:
-        self._cut, self._model = cut, model
+        self._cut, self._model, self._uses = cut, model, itertools.count()
         self._seed = seeds.derive(context.seed, "dropout", context.round, context.device or 0)
         with exclusive(self._seed):
             self._part = TorchModule(copy.deepcopy(halves(model.module, cut.number)[isinstance(self, Tail)]).train())
@@ -42,7 +43,8 @@ class _Half:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
-        with exclusive(self._seed):
+        # Only torch's generator crosses the cut. Python's and NumPy's start anew at each step, on each side.
+        with exclusive(self._seed, others=seeds.derive(self._seed, type(self).__name__, next(self._uses))):
             generator.restore(self._model.device, self._random)
             yield
             self._random = generator.save(self._model.device, self._random)
