@@ -68,7 +68,7 @@ class ModelSpec:
     step: TrainingStep | None = None  # with plain SGD; None in a run that release 0.1.0 began
     frozen_bytes: int = 0  # of the parameters that never travel
     format_1_macs: int = 0  # `macs` as release 0.1.0 counted it
-    behaviour: Behaviour | None = None  # of a model that is not built in
+    behaviour: Behaviour | None = None  # of a user's model, on a testbed
 
 
 def is_finite(tensors: Tensors) -> bool:

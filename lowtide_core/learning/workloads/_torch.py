@@ -27,12 +27,12 @@ def model_of(config: TaskConfig, shape: tuple[int, ...], outputs: int) -> "Torch
     return clean_model(config.model.name, shape, outputs, config.seed, config.training.device)
 
 
-def spec_of(config: TaskConfig, shape: tuple[int, ...], outputs: int, samples: int) -> ModelSpec:
+def spec_of(config: TaskConfig, shape: tuple[int, ...], outputs: int, samples: int, policy: RunPolicy) -> ModelSpec:
     from lowtide_core.learning.backends.torch.behaviour import observe
 
     with seeds.LOCK:
         spec = model_of(config, shape, outputs).spec(samples)
-        if config.model.name in MODELS.built_in():
+        if config.model.name in MODELS.built_in() or not policy.real_devices:  # simulated ones share this model
             return spec
         return replace(spec, behaviour=observe(functools.partial(model_of, config, shape, outputs)))
 
@@ -60,11 +60,9 @@ class TorchWorkload(Workload):
         with seeds.LOCK:
             if self.spec.behaviour is None:
                 differs = "in its layers or its frozen values" * (self.torch_model().digest() != self.spec.fingerprint)
-            elif self.config.own_files:
+            else:
                 differs = difference(self.torch_model, self.spec.behaviour)
-            else:  # a simulated device has the coordinator's own model
-                differs = ""
-            self.torch_model()
+                self.torch_model()  # the comparison may have called for a new one
         require(not differs, f"This device's model differs from the coordinator's {differs}. Give both the same file.")
 
     def torch_model(self) -> "TorchModel":

@@ -44,7 +44,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
                 parts.held_out("test", data.first_round(stage))
         else:  # a dry run loads nothing, and sends a stand-in of the same length
             config = replace(config, data_digest=_digest(parts) if policy.trains else "0" * _DIGEST_LENGTH)
-        return cls(replace(config, data=data), spec_of(config, info.shape, info.classes, samples))
+        return cls(replace(config, data=data), spec_of(config, info.shape, info.classes, samples, policy))
 
     @property
     def partitions(self) -> Partitions:

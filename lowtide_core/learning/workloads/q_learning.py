@@ -53,7 +53,7 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
             example, actions = environment.example, environment.actions
         most = _MAX_BUFFER_BYTES // _step_bytes(example)
         require(settings.buffer <= most, f"reinforcement.buffer would pass the limit of 1 GiB. Lower it to {most}.")
-        return cls(config, spec_of(config, example.shape, actions, settings.steps))
+        return cls(config, spec_of(config, example.shape, actions, settings.steps, policy))
 
     def work_size(self, samples: int) -> WorkSize:
         size, environment = super().work_size(samples), str(self.config.reinforcement.public().environment)

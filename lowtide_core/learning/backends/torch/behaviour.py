@@ -86,7 +86,6 @@ def _outputs(model: TorchModel, trial: int, *, training: bool, nudged: bool = Fa
     finally:
         model.module.eval()
         model.load(model.initial)
-    model.check_constants()
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % _COLUMNS)))
     return np.asarray(padded.reshape(_SAMPLES, -1, _COLUMNS).sum(axis=1))
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -76,7 +77,8 @@ class TorchModule:
         self.module = module
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         # These cannot be averaged, so they are taken for constants. A causal mask of -inf is one.
-        self._constants = {name: checksum(b) for name, b in module.named_buffers() if not _can_travel(b)}
+        saved = module.state_dict(keep_vars=True)
+        self._constants = {n: checksum(b) for n, b in module.named_buffers() if n in saved and not _can_travel(b)}
 
     def buffers(self) -> dict[str, torch.Tensor]:
         # Looked up anew, because a module may replace a buffer instead of changing it in place.
@@ -84,6 +86,14 @@ class TorchModule:
         return {name: buffer for name, buffer in self.module.named_buffers() if name in saved}
 
     def tensors(self) -> Tensors:
+        """Raises Refused if a saved buffer that cannot travel has changed, since that change would be lost."""
+        for name, as_built in self._constants.items():
+            require(
+                checksum(operator.attrgetter(name)(self.module)) == as_built,
+                f"The model's buffer {name} changes in training, but cannot be averaged: it must start as finite, real "
+                "numbers. In place of infinity, use a large number.",
+            )
+
         def copy(tensor: torch.Tensor) -> NDArray[Any]:
             dtype = torch.float32 if tensor.is_floating_point() else torch.int64
             return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
@@ -120,15 +130,6 @@ class TorchModel(TorchModule):
     def is_as_built(self) -> bool:
         """Whether nothing that `load` leaves alone has changed."""
         return self._pristine is not None and self._checksum() == self._pristine
-
-    def check_constants(self) -> None:
-        """Raises Refused if a saved buffer that cannot travel has changed, since that change would be lost."""
-        for name, tensor in self.state_dict().items():
-            require(
-                name not in self._constants or checksum(tensor) == self._constants[name],
-                f"The model's buffer {name} changes in training, but cannot be averaged: it must start as finite, real "
-                "numbers. In place of infinity, use a large number.",
-            )
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Without what `get_extra_state` adds, unless that is a tensor."""

@@ -11,7 +11,7 @@ from lowtide_core.errors import Refused
 from lowtide_core.learning.settings import Model, OwnFiles, TaskConfig, Training
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.protocol import records
-from lowtide_core.runtime.policy import REPLAY
+from lowtide_core.runtime.policy import TESTBED
 from tests.support import run_tiny
 
 SOURCE = """
@@ -43,7 +43,7 @@ def model_file(path, top="", init="pass", forward="pass", methods=""):
 
 
 def workload_of(model):
-    return build_workload(TaskConfig(0, 2, Data(samples_per_device=20), Model(model), Training(epochs=1)), REPLAY)
+    return build_workload(TaskConfig(0, 2, Data(samples_per_device=20), Model(model), Training(epochs=1)), TESTBED)
 
 
 def trained(workload, device):
@@ -214,4 +214,4 @@ def test_constants_that_cannot_be_averaged_and_extra_state_stay_at_home(tmp_path
 )
 def test_a_model_that_cannot_be_trained_is_refused_with_the_cause(tmp_path, parts, cause):
     with pytest.raises(Refused, match=cause):
-        workload_of(model_file(tmp_path / "model.py", **parts))
+        trained(workload_of(model_file(tmp_path / "model.py", **parts)), 0)
