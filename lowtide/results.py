@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Description, Record
-from lowtide_coordinator.storage.summary import Summary, summarise
+from lowtide_coordinator.storage.status import RunStatus, run_status
+from lowtide_coordinator.storage.summary import Summary, scored_rounds, summarise
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import require
 
@@ -29,7 +30,11 @@ class Result:
     @functools.cached_property
     def rounds(self) -> list[RoundRecord]:
         with Record.open(self.folder) as record:
-            return record.rounds()
+            return scored_rounds(record)
+
+    def status(self) -> RunStatus:
+        """As it is now. Unlike the summary, it tells a run that goes on from one that was killed."""
+        return run_status(self.folder)
 
     def ledger(self) -> Iterator[Entry]:
         """Every row, by round, device and activity."""

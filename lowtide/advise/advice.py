@@ -9,13 +9,11 @@ from numpy.typing import NDArray
 
 from lowtide.advise.closed_form import MODES, Scenario, footprint, ledger_of
 from lowtide.advise.regions import Region, regions
-from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
+from lowtide_coordinator.accounting.uncertainty import CLEAR_WIN, range_of, total_draws, win_share
 from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
 from lowtide_core.accounting.link import Link
 from lowtide_core.errors import require, suggestion
 from lowtide_profiles.links import preset_links
-
-_CLEAR_WIN = 0.9  # of the draws
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def advise(
         accounting,
         link.name,
         best.mode,
-        best.mode if best.wins >= _CLEAR_WIN else None,
+        best.mode if best.wins >= CLEAR_WIN else None,
         _sentence(ranked[link.name], draws[link.name]),
         {name: found[0].mode for name, found in ranked.items()},
         [option for found in options.values() for option in found],
@@ -96,14 +94,10 @@ def _with_rounds(scenario: Scenario, rounds: float) -> Scenario:
 def _options(scenarios: Mapping[str, Scenario], link: Link, draws: Mapping[str, NDArray[np.float64]]) -> list[Option]:
     options = []
     for mode, scenario in scenarios.items():
-        found, spread = footprint(scenario, mode, link), (range_of(draws[mode]), _wins(mode, draws))
+        found = footprint(scenario, mode, link)
+        spread = range_of(draws[mode]), win_share(draws[mode], [*draws.values()])
         options.append(Option(link.name, mode, scenario.rounds, found.joules, found.grams, *spread, **vars(found)))
     return options
-
-
-def _wins(mode: str, draws: Mapping[str, NDArray[np.float64]]) -> float:
-    """A tie counts for both."""
-    return float(np.mean(draws[mode] <= np.min(list(draws.values()), axis=0) * (1 + 1e-9)))
 
 
 def _rank(option: Option) -> tuple[float, float]:
@@ -133,7 +127,7 @@ def _sentence(ranked: list[Option], draws: Mapping[str, NDArray[np.float64]]) ->
     choice = f"On {best.link}, choose {best.mode}: it emits {best.grams:.3g} g"
     if best.grams == 0:
         return f"On {best.link}, choose {best.mode}: the grid emits nothing, and it uses the least energy."
-    if best.wins < _CLEAR_WIN:
+    if best.wins < CLEAR_WIN:
         rival = max(ranked[1:], key=lambda option: option.wins)
         return (
             f"On {best.link}, no mode clearly emits least. {best.mode} ({best.grams:.3g} g) is lowest in "
@@ -144,7 +138,7 @@ def _sentence(ranked: list[Option], draws: Mapping[str, NDArray[np.float64]]) ->
         return f"{choice}, about the same as {second.mode}."
     choice += f", {math.floor(100 * (1 - best.grams / second.grams) + 1e-9) or 'under 1'}% less than {second.mode}"
     if best.mode == "centralized":
-        clear = _wins(second.mode, {option.mode: draws[option.mode] for option in ranked[1:]}) >= _CLEAR_WIN
+        clear = win_share(draws[second.mode], [draws[option.mode] for option in ranked[1:]]) >= CLEAR_WIN
         federated = " or ".join(f"{option.mode} ({option.grams:.3g} g)" for option in ranked[1 : 2 if clear else 3])
         return f"{choice}. If the data must stay on the devices, choose {federated}."
     rounds = best.rounds * second.grams / best.grams  # a federated ledger is so much a round

@@ -10,6 +10,11 @@ from typing import Literal
 from lowtide.advise.closed_form import Scenario
 from lowtide_core.accounting.link import Link
 
+_DOWNLINK = "the energy to send a byte over that to receive one"
+_SIDELINK = "the energy to upload a byte over that to send it to a neighbour"
+_OVERHEAD = "the devices' carbon over the server's, before its overhead (PUE),"
+_NEIGHBOURS = "the number of neighbours"
+
 
 @dataclass(frozen=True)
 class Region:
@@ -19,7 +24,7 @@ class Region:
     mode: str
     rival: str
     cost: Literal["communication", "computing"]
-    quantity: str
+    quantity: str  # in words
     value: float | None  # None if it is infinite
     relation: Literal[">", "<"]
     limit: float | None  # None if no value would do
@@ -58,7 +63,7 @@ def downlink_region(s: Scenario, link: Link, mode: str) -> Region:
     max_rounds = updates / (s.active + download * listeners / ratio)
     holds = limit is not None and ratio > limit
     return Region(
-        "R_DU", mode, "centralized", "communication", "EE_D/EE_U", ratio, ">", limit, holds, max_rounds, max_active
+        "R_DU", mode, "centralized", "communication", _DOWNLINK, ratio, ">", limit, holds, max_rounds, max_active
     )
 
 
@@ -68,14 +73,17 @@ def sidelink_region(s: Scenario, link: Link) -> Region:
     limit = s.rounds * s.active * s.neighbours * s.model_bytes / _data_bytes(s)
     margins = _margins(s, ratio, limit)
     holds = ratio > limit
-    return Region("R_SU", "cfa", "centralized", "communication", "EE_S/EE_U", ratio, ">", limit, holds, *margins)
+    return Region("R_SU", "cfa", "centralized", "communication", _SIDELINK, ratio, ">", limit, holds, *margins)
 
 
 def model_size_region(s: Scenario, mode: str) -> Region:
     """R_bW, equations 20 and 21. It leaves out the downlink, and takes the sidelink to be like the uplink."""
     ratio = (s.model_bytes * s.neighbours if mode == "cfa" else s.update_bytes) / s.data_bytes
     limit = s.uploads * s.devices / (s.rounds * s.active)
-    quantity, margins = "M bW/bE_k" if mode == "cfa" else "bW/bE_k", _margins(s, limit, ratio)
+    quantity = (
+        f"the size of what a device {'receives' if mode == 'cfa' else 'uploads'} in a round over that of its data"
+    )
+    margins = _margins(s, limit, ratio)
     return Region("R_bW", mode, "centralized", "communication", quantity, ratio, "<", limit, ratio < limit, *margins)
 
 
@@ -87,9 +95,7 @@ def intensity_region(s: Scenario, mode: str) -> Region:
     value = trainers * each / saved if saved > 0 else None
     max_active = s.pue * max(saved, 0) / each if each else None
     holds = value is not None and value < s.pue
-    return Region(
-        "R_CI", mode, "centralized", "computing", "break-even PUE", value, "<", s.pue, holds, None, max_active
-    )
+    return Region("R_CI", mode, "centralized", "computing", _OVERHEAD, value, "<", s.pue, holds, None, max_active)
 
 
 def consensus_region(s: Scenario, link: Link, rival: str) -> Region:
@@ -98,7 +104,7 @@ def consensus_region(s: Scenario, link: Link, rival: str) -> Region:
     served = link.upload_joules(s.update_bytes) + listeners / s.active * link.download_joules(s.model_bytes, s.pue)
     limit = served / link.peer_joules(s.model_bytes, s.pue)
     holds = s.neighbours < limit * (1 - 1e-9)  # without a sidelink the two are often exactly equal
-    return Region("R_M", "cfa", rival, "communication", "neighbours M", s.neighbours, "<", limit, holds)
+    return Region("R_M", "cfa", rival, "communication", _NEIGHBOURS, s.neighbours, "<", limit, holds)
 
 
 def _data_bytes(s: Scenario) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from lowtide import formats
 from lowtide.advise.advice import Advice
 from lowtide.advise.closed_form import MODES, Scenario
 from lowtide.advise.regions import Region
@@ -20,9 +21,9 @@ def advice_lines(advice: Advice) -> Iterator[str]:
         low, high = option.grams_range
         spread = "" if math.isclose(low, high) else f"  ({low:.2g} to {high:.2g})"
         yield f"  {link:14} {option.mode:13}{figures}{option.grams:12.3g}{spread}{mark}"
-    yield f"\nWhere one mode beats another on a single cost, on {advice.link}:"
-    yield f"  {'region':7}{'':22}{'holds':7}{'if':28}{'it is':>9}{'rounds <':>11}{'active <':>10}"
-    yield from map(_region_line, advice.regions[advice.link])
+    yield f"\nDoes one mode beat another on a single cost, on {advice.link}? These leave out connecting."
+    for region in advice.regions[advice.link]:
+        yield from _region_lines(region)
     if evens := [f"{mode} {rounds:.1f}" for mode, rounds in advice.break_even_rounds.items() if rounds is not None]:
         yield f"\nAll costs counted, centralized training wins beyond this many rounds: {', '.join(evens)}."
     if len({option.rounds for option in advice.options}) == 1:
@@ -62,16 +63,22 @@ def _scenario_lines(s: Scenario) -> Iterator[str]:
     )
     yield (
         f"A round of training takes {s.device_joules:.4g} J on a device at {s.device_grams_per_kwh:.4g} g/kWh, "
-        f"or {s.server_joules:.4g} J on the server at {s.server_grams_per_kwh:.4g} g/kWh and a PUE of {s.pue:g}."
+        f"or {s.server_joules:.4g} J on the server at {s.server_grams_per_kwh:.4g} g/kWh, "
+        f"times {s.pue:g} for its overhead."
     )
 
 
-def _region_line(region: Region) -> str:
-    def shown(figure: float | None, missing: str, prefix: str = "") -> str:
-        return missing if figure is None else f"{prefix}{figure:.4g}"
-
-    condition = f"{region.quantity} {shown(region.limit, 'can never do', f'{region.relation} ')}"
-    return (
-        f"  {region.name:7}{f'{region.mode} vs {region.rival}':22}{'yes' if region.holds else 'no':7}{condition:28}"
-        f"{shown(region.value, 'infinite'):>9}{shown(region.max_rounds, '-'):>11}{shown(region.max_active, '-'):>10}"
-    )
+def _region_lines(region: Region) -> Iterator[str]:
+    cost = "uploads alone" if region.name == "R_bW" else {"communication": "traffic"}.get(region.cost, region.cost)
+    margins = (("rounds", region.max_rounds), ("active devices", region.max_active))
+    bounds = " or ".join(f"{formats.number(most)} {what}" for what, most in margins if most and most > 1)
+    verdict = ("yes" if region.holds else "no") + (f"; it does below {bounds}" if bounds else "")
+    yield f"  {region.mode} against {region.rival}, on {cost}: {verdict}."
+    if region.limit is None:
+        yield "    Its uploads alone are larger than the data."
+    elif region.value is None:
+        yield "    It spares the server no carbon."
+    else:
+        needed = f"{'above' if region.relation == '>' else 'below'} {formats.number(float(region.limit))}"
+        value = formats.number(float(region.value))
+        yield f"    {formats.capitalised(region.quantity)} is {value}, and must be {needed}."

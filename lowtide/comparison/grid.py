@@ -17,6 +17,7 @@ from lowtide_core.errors import require
 EXPERIMENT = "experiment"  # varied like a key, it names whole experiment files
 MAX_CELLS = 10_000
 
+_FOLDERS = re.compile(r'(?:^|(?<="))/[^"]*/(?=[^"])')  # of an absolute path, which may stand in a list
 _TOKEN = re.compile(r"""(?<![\w./])(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)  # a quoted string, or a character
 
 
@@ -89,6 +90,27 @@ def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 def format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def value_names(values: list[Any]) -> dict[str, str]:
+    """Each value's name by its spelling. Paths lose their folders, unless those tell them apart."""
+    short = {format_value(value): _FOLDERS.sub("", format_value(value)) for value in values}
+    return short if len(set(short.values())) == len(short) else {text: text for text in short}
+
+
+def name_values(settings: Mapping[str, Any], names: Mapping[str, Mapping[str, str]]) -> tuple[str, ...]:
+    """`names` has the `value_names` of each varied key."""
+    return tuple(names[key].get(text := format_value(settings.get(key)), text) for key in names)
+
+
+def variant_label(values: Iterable[tuple[str, str]]) -> str:
+    """From keys and the names of their values. A word speaks for itself; a number needs its key."""
+
+    def label(key: str, value: str) -> str:
+        is_word = value[:1].isalpha() and value not in ("true", "false", "null")
+        return value if is_word else f"{key.rpartition('.')[2]} = {value}"
+
+    return ", ".join(itertools.starmap(label, values))
 
 
 def _split(text: str) -> Iterator[str]:

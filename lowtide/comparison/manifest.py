@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +32,12 @@ class ComparisonManifest:
     vary: dict[str, list[Any]]
     seeds: list[int]
     cells: list[Cell]  # a cell appears as it ends
+    target_accuracy: float | None = None  # if one was chosen
+
+    @property
+    def planned(self) -> int:
+        """How many cells it has when it is whole."""
+        return len(self.seeds) * math.prod(map(len, self.vary.values()))
 
 
 def write_manifest(folder: Path, manifest: ComparisonManifest) -> None:

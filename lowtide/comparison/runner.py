@@ -6,32 +6,21 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lowtide.comparison.grid import Grid, Point
+from lowtide.comparison.grid import Grid
 from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
 from lowtide.comparison.local import run_here, warm_context
 from lowtide.comparison.manifest import FORMAT, MANIFEST, Cell, ComparisonManifest, read_manifest, write_manifest
+from lowtide.comparison.observer import ComparisonObserver
 from lowtide.config.legacy import with_legacy_traces
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
+from lowtide_coordinator.storage.status import LOCK
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.locks import locked
 from lowtide_core.processes.children import usable_cores
 from lowtide_core.runtime.policy import RunPolicy
-
-
-class ComparisonObserver:
-    """Hears how a comparison goes. This one says nothing."""
-
-    def started(self, folder: Path, done: int, cells: int) -> None: ...
-
-    def advanced(self, cells: float) -> None:
-        """How many are done, counting those under way by their rounds."""
-
-    def ended(self, point: Point, error: str) -> None: ...
-
-    def notice(self, text: str) -> None: ...
 
 
 @dataclass
@@ -51,6 +40,7 @@ def run_grid(
     observer: ComparisonObserver,
     workers: int | None = None,
     cluster: str | None = None,
+    target_accuracy: float | None = None,
 ) -> None:
     """A cell that cannot run, or fails, is recorded as failed. Refused is for a grid in which none can run."""
     require(workers is None or cluster is None, "--workers is for this machine; a cluster uses all of its threads.")
@@ -68,12 +58,12 @@ def run_grid(
             for name, point in points.items()
             if name in errors
         ]
-        write_manifest(out, ComparisonManifest(FORMAT, grid.vary, grid.seeds, cells))
+        write_manifest(out, ComparisonManifest(FORMAT, grid.vary, grid.seeds, cells, target_accuracy))
 
     try:
         out.mkdir(parents=True, exist_ok=True)
         with (
-            locked(out / ".lock", f"Another comparison is running in {out}. Stop it, or choose another --out."),
+            locked(out / LOCK, f"Another comparison is running in {out}. Stop it, or choose another --out."),
             contextlib.closing(_run(status.jobs, observer, workers, cluster)) as events,
         ):
             for folder in status.outdated:

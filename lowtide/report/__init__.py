@@ -1,34 +1,46 @@
 """The report of a run or a comparison: one page, with its figures and tables as files beside it."""
 
+import re
 from pathlib import Path
 
 from lowtide.report import page, style, tables
 from lowtide.report.contents import sections
+from lowtide.report.fleet import read_alert
 from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import read_study
 from lowtide_core.errors import Failed
 from lowtide_core.files import write_atomically
 
+_PAGE = "report.html"
 
-def write_report(folder: Path, *, figure_files: bool = True) -> Path:
+
+def write_report(folder: Path, *, target: float | None = None, figure_files: bool = True) -> Path:
     """Writes report.html into `folder`, and returns its path. Without `figure_files`, it writes nothing else."""
-    study = read_study(folder)
+    study = read_study(folder, target)
     top, contents = summarise_study(study), sections(study)
-    drawn = {plot.name: style.draw(plot, with_pdf=figure_files) for section in contents for plot in section.plots}
-    outputs: dict[str, bytes] = {}
-    if figure_files:
-        for name, (png, pdf) in drawn.items():
-            outputs |= {f"figures/{name}.png": png, f"figures/{name}.pdf": pdf}
-        outputs |= {f"tables/{t.name}.csv": tables.as_csv(t) for section in contents for t in section.tables}
+    files: dict[str, bytes] = {}
+    for section in contents:
+        files |= style.plot_files(section.plots, with_pdf=figure_files)
+        files |= {f"tables/{table.name}.csv": tables.as_csv(table) for table in section.tables}
     parts = {
         "heading": page.heading_part(top.title, top.subtitle),
-        "report": page.report_part(top, contents, {name: png for name, (png, _) in drawn.items()}, linked=figure_files),
+        "alert": page.alert_part(read_alert(folder)),
+        "report": page.report_part(top, contents, files),
     }
-    outputs["report.html"] = page.whole(top.title, parts)
+    outputs = (files if figure_files else {}) | {_PAGE: page.whole(top.title, parts)}
     try:
+        for name in _files_of_last_report(folder) - outputs.keys():
+            (folder / name).unlink(missing_ok=True)
         for name, content in outputs.items():
             (folder / name).parent.mkdir(exist_ok=True)
             write_atomically(folder / name, content)
     except OSError as error:
         raise Failed(f"The report cannot be written to {error.filename or folder}: {error.strerror}.") from error
-    return folder / "report.html"
+    return folder / _PAGE
+
+
+def _files_of_last_report(folder: Path) -> set[str]:
+    """Its page names them, so a file of the user's beside them is never taken for one."""
+    html = (folder / _PAGE).read_text("utf-8", "replace") if (folder / _PAGE).is_file() else ""
+    figures, listed = (re.findall(rf'<\w+ id="{kind}-([\w-]+)"', html) for kind in ("figure", "table"))
+    return {f"figures/{n}.{kind}" for n in figures for kind in ("png", "pdf")} | {f"tables/{n}.csv" for n in listed}

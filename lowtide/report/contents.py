@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lowtide.report import curves
 from lowtide.report.run import Run
 from lowtide.report.section import Section
-from lowtide.report.sections import accuracy, carbon, grid, method, overview, participation
+from lowtide.report.sections import accuracy, carbon, grid, method, overview, participation, trouble
 from lowtide.report.study import Study
 from lowtide_core.plugins import Registry
 
@@ -16,7 +16,7 @@ _BY_MODE: Registry[Callable[[Run], Section]] = Registry("report", "lowtide.repor
 def sections(study: Study) -> list[Section]:
     found = [overview.section(study)] if study.compared else []
     if study.runs:
-        found += [accuracy.section(study), carbon.section(study), _mode_section(study)]
+        found += [trouble.section(study), accuracy.section(study), carbon.section(study), _mode_section(study)]
         found += [participation.section(study), grid.section(study), method.section(study)]
     return [section for section in found if section]
 

@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 from lowtide.report import style
 from lowtide.report.section import Plot, Section
 from lowtide.report.study import Panel, Study
+from lowtide_coordinator.storage.summary.scores import RETURN
 
 _MAX_CURVES = 4
 _MEANINGS = {
-    "accuracy": "On the test set, after each round.",
-    "accuracy_spread": "The standard deviation of the test accuracies of the devices' own models.",
+    RETURN: "The mean over the test episodes of the sum of their rewards, after each round.",
+    "accuracy_spread": "The standard deviation of the test scores of the devices' own models.",
     "consensus_distance": "The root mean square distance of the devices' models from their mean, over that mean's "
     "length. It is estimated from short sketches of the models.",
 }
@@ -24,8 +25,9 @@ def section(study: Study) -> Section:
     for round in (round for run in study.runs for round in run.rounds):
         for name, value in round.metrics.items():
             values.setdefault(name, set()).add(value)
-    names = [name for name, seen in values.items() if len(seen) > 1 and name.isidentifier()][:_MAX_CURVES]
-    plots = (by_round_plot(study, p, n, n.replace("_", " ").capitalize()) for p in study.panels() for n in names)
+    names = [name for name, seen in values.items() if len(seen) > 1 and name.isidentifier() and name != RETURN]
+    titles = {name: name.replace("_", " ").capitalize() for name in names[:_MAX_CURVES]}
+    plots = (by_round_plot(study, panel, *named) for panel in study.panels() for named in titles.items())
     return Section("Other figures by round", plots=[plot for plot in plots if plot])
 
 
@@ -33,6 +35,8 @@ def by_round_plot(study: Study, panel: Panel, series: str, what: str) -> Plot | 
     if not any(np.isfinite(run.series(series)).any() for run in panel.runs):
         return None
     meaning = _MEANINGS.get(series, f"The column “{series}” of rounds.csv.")
+    if series == "accuracy":
+        meaning = f"After each round. {study.score.meaning}".strip()
     if panel.runs[0].summary.stages[1:]:
         meaning += " A dotted line marks a new stage of the data."
     name, title = panel.name(f"{series.replace('_', '-')}-by-round"), panel.title(f"{what} by round")
@@ -53,9 +57,11 @@ def _draw(panel: Panel, series: str, what: str, figure: Figure) -> None:
         marks = style.marks(line.marker, index, len(panel.lines))
         rounds = min(len(run.rounds) for run in line.runs)  # further on, a mean would be of the slower seeds alone
         seeds = np.array([run.series(series)[:rounds] for run in line.runs])
-        style.band(axes, np.arange(rounds), seeds, line.colour, label=line.label, linewidth=1.1, **marks)
+        style.band(
+            axes, line.runs[0].round_numbers[:rounds], seeds, line.colour, label=line.label, linewidth=1.1, **marks
+        )
     for stage in panel.runs[0].summary.stages[1:]:
-        axes.axvline(stage.first_round - 0.5, color=style.INK, linewidth=0.6, linestyle=":")
+        axes.axvline(stage.first_round + 0.5, color=style.INK, linewidth=0.6, linestyle=":")
     style.round_axis(axes)
     axes.set_ylabel(what)
     if "accuracy" in series:

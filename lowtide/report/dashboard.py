@@ -14,7 +14,7 @@ from markupsafe import Markup
 from lowtide.comparison.manifest import MANIFEST
 from lowtide.report import page, style
 from lowtide.report.contents import sections
-from lowtide.report.fleet import read_fleet
+from lowtide.report.fleet import read_alert, read_fleet
 from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import holds_study, read_study
 from lowtide_coordinator.storage.record import DATABASE
@@ -28,17 +28,17 @@ _REST = 4  # times as long as the work took, so that watching a run slows it lit
 
 
 class _Cached(Generic[T]):
-    """A view of the folder, made anew when the folder has changed and the last making has been rested from."""
+    """A view of the folder, made anew when `version` has changed and the last making has been rested from."""
 
-    def __init__(self, folder: Path, make: Callable[[], T], rest: float) -> None:
-        self._folder, self._make, self._rest = folder, make, rest
+    def __init__(self, version: Callable[[], object], make: Callable[[], T], rest: float) -> None:
+        self._version, self._make, self._rest = version, make, rest
         self._lock = threading.Lock()
-        self._made: tuple[list[int], T] | None = None
+        self._made: tuple[object, T] | None = None
         self._rested_at = 0.0
 
     def get(self) -> T:
         with self._lock:
-            version, began = _written_ns(self._folder), time.monotonic()
+            version, began = self._version(), time.monotonic()
             if self._made is None or (version != self._made[0] and began >= self._rested_at):
                 self._made = version, self._make()
                 self._rested_at = time.monotonic() + self._rest * (time.monotonic() - began)
@@ -52,7 +52,9 @@ class Dashboard(ThreadingHTTPServer):
         """Port 0 takes any that is free. The folder need not exist yet."""
         require(not folder.is_file(), f"{folder} is a file. Name the folder given to --out.")
         self.folder = folder
-        self._study, self._fleet = _Cached(folder, self._study_parts, rest), _Cached(folder, self._fleet_part, rest)
+        self._study = _Cached(lambda: _written_ns(folder), self._study_parts, rest)
+        # A coordinator that is killed writes nothing, so only the alert tells of it.
+        self._fleet = _Cached(lambda: (_written_ns(folder), self._alert_part()), self._fleet_part, rest)
         try:
             super().__init__((_LOOPBACK, port), _Handler)
         except OSError as error:
@@ -63,13 +65,15 @@ class Dashboard(ThreadingHTTPServer):
         return f"http://{_LOOPBACK}:{self.server_port}/"
 
     def content(self, path: str) -> bytes | None:
+        if path == "/parts/alert":
+            return page.encoded(self._alert_part())
         if path == "/parts/fleet":
             return page.encoded(self._fleet.get())
         if path in ("/parts/heading", "/parts/report"):
             return page.encoded(self._study.get()[path == "/parts/report"])
         if path == "/":
             heading, report = self._study.get()
-            parts = {"heading": heading, "fleet": self._fleet.get(), "report": report}
+            parts = {"heading": heading, "alert": self._alert_part(), "fleet": self._fleet.get(), "report": report}
             return page.whole(self.folder.resolve().name, parts, live=True)
         return None
 
@@ -82,8 +86,14 @@ class Dashboard(ThreadingHTTPServer):
         except Refused as error:  # the next change to the folder may well fix it
             return page.heading_part(name, str(error)), Markup()
         top, contents = summarise_study(study), sections(study)
-        pngs = {plot.name: style.draw(plot, with_pdf=False)[0] for section in contents for plot in section.plots}
-        return page.heading_part(top.title, top.subtitle), page.report_part(top, contents, pngs, linked=False)
+        pngs = style.plot_files((plot for section in contents for plot in section.plots), with_pdf=False)
+        return page.heading_part(top.title, top.subtitle), page.report_part(top, contents, pngs)
+
+    def _alert_part(self) -> Markup:
+        try:
+            return page.alert_part(read_alert(self.folder))
+        except (Refused, sqlite3.Error):  # the heading tells the cause
+            return Markup()
 
     def _fleet_part(self) -> Markup:
         try:

@@ -4,26 +4,31 @@ import base64
 import functools
 import hashlib
 from collections.abc import Mapping
-from importlib.resources import files
+from importlib import resources
 
 import jinja2
 from markupsafe import Markup
 
 from lowtide import formats
-from lowtide.report.fleet import Fleet
+from lowtide.report.fleet import Alert, Fleet
 from lowtide.report.section import Section
 from lowtide.report.sections.overview import Overview
 from lowtide.report.style import WIDTH_IN
 from lowtide.report.tables import lay_out
 
 _MAX_TILES = 400
+_TYPES = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 
 
-def report_part(overview: Overview, sections: list[Section], pngs: Mapping[str, bytes], *, linked: bool) -> Markup:
-    """`linked` says that the figures and tables lie beside the page as files."""
-    images = {name: base64.b64encode(png).decode() for name, png in pngs.items()}
-    return _render("report.html", overview=overview, sections=sections, images=images, linked=linked)
+def report_part(overview: Overview, sections: list[Section], files: Mapping[str, bytes]) -> Markup:
+    """`files` has each plot's PNG, by its path. They and any PDF and CSV files go into the page, so a copy is whole."""
+    urls = {path: f"data:{_TYPES[path[-3:]]};base64,{base64.b64encode(data).decode()}" for path, data in files.items()}
+    return _render("report.html", overview=overview, sections=sections, urls=urls)
+
+
+def alert_part(alert: Alert) -> Markup:
+    return _render("alert.html", alert=alert)
 
 
 def heading_part(title: str, subtitle: str) -> Markup:
@@ -37,7 +42,7 @@ def fleet_part(fleet: Fleet, written_at: float) -> Markup:
 def whole(title: str, parts: Mapping[str, Markup], *, live: bool = False) -> bytes:
     policy, script = _POLICY, ""
     if live:
-        script = (files(__package__) / "templates" / "live.js").read_text("utf-8")
+        script = (resources.files(__package__) / "templates" / "live.js").read_text("utf-8")
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         policy += f"; connect-src 'self'; script-src 'sha256-{digest}'"
     page = _render("page.html", title=title, parts=parts, policy=policy, script=Markup(script))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import DATABASE, Description, OriginTotals, Record
-from lowtide_coordinator.storage.summary import Summary, summarise
+from lowtide_coordinator.storage.summary import Summary, scored_rounds, summarise
 from lowtide_core.errors import Refused
 from lowtide_core.grid.clock import GridClock
 from lowtide_core.protocol.messages import Details
@@ -73,6 +73,11 @@ class Run:
         return np.array([r.metrics[name] if name in r.metrics else vars(r).get(name) for r in self.rounds], float)
 
     @property
+    def round_numbers(self) -> Integers:
+        """Pages count rounds from 1, so that round N is the end of N rounds."""
+        return np.arange(1, len(self.rounds) + 1)
+
+    @property
     def clock(self) -> GridClock:
         return self.description.clock
 
@@ -87,7 +92,7 @@ def read_run(folder: Path) -> Run:
 def _read(folder: Path) -> Run:
     with Record.open(folder) as record:
         record.database.execute("BEGIN")  # one snapshot, though the run may be going on
-        rounds = record.rounds()
+        rounds = scored_rounds(record)
         by_round = [(totals.grams_total, totals.grams_training) for totals in record.totals_by_round(0, len(rounds))]
         total, training = np.array(by_round).reshape(-1, 2).cumsum(axis=0).T
         devices, trainings = _fleet(record, rounds)

@@ -32,6 +32,7 @@ class ReportTable:
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
     folded: bool = False  # for look-up: the reader opens it
+    labels: int = 1  # the first columns, which name a row and stay in view as the rest scroll
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,22 @@
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from lowtide.comparison.grid import format_value
+from lowtide.comparison.grid import name_values, value_names, variant_label
 from lowtide.comparison.manifest import MANIFEST, read_manifest
 from lowtide.comparison.outcome import Spread
+from lowtide.comparison.target import default_target
 from lowtide.report.run import Run, read_run
 from lowtide.report.section import Cell, Column
 from lowtide_coordinator.storage.record import DATABASE
+from lowtide_coordinator.storage.summary.scores import Score
 from lowtide_core.errors import Refused, require
 
 MAX_PANELS = 8
 _MARKERS = "osD^vPX<"
 _MAX_LINES = len(_MARKERS)  # as many as there are colours that can be told apart
 _FEW_LINES = 4
-_FOLDERS = re.compile(r'(?:^|(?<="))/[^"]*/(?=[^"])')  # of an absolute path, which may stand in a list
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,19 @@ class Study:
     variants: list[Variant]
     gaps: list[Gap]
     planned_runs: int
+    chosen_target: float | None = None
 
     @property
     def runs(self) -> list[Run]:
         return [run for variant in self.variants for run in variant.runs]
+
+    @property
+    def score(self) -> Score:
+        return Score.common(run.summary.score for run in self.runs)
+
+    def target(self, variants: Iterable[Variant | Line]) -> float | None:
+        """The accuracy at which these are compared."""
+        return self.chosen_target or default_target([run.summary.best_accuracy for run in v.runs] for v in variants)
 
     @property
     def key_columns(self) -> list[Column]:
@@ -115,30 +123,29 @@ class Study:
         return [Panel(n if len(parts) > 1 else 0, *part) for n, part in enumerate(parts[:MAX_PANELS], 1)]
 
     def _label(self, variant: Variant, places: Iterable[int]) -> str:
-        """A word speaks for itself; a number needs its key."""
-        pairs = ((self.keys[i].rpartition(".")[2], variant.values[i]) for i in places)
-        return ", ".join(value if _is_word(value) else f"{key} = {value}" for key, value in pairs)
+        return variant_label((self.keys[i], variant.values[i]) for i in places)
 
 
 def holds_study(folder: Path) -> bool:
     return (folder / DATABASE).is_file() or (folder / MANIFEST).is_file()
 
 
-def read_study(folder: Path) -> Study:
+def read_study(folder: Path, target: float | None = None) -> Study:
+    """The target replaces a comparison's own."""
     require(
         holds_study(folder),
         f"{folder} holds neither a run ({DATABASE}) nor a comparison ({MANIFEST}). Name the folder given to --out.",
     )
     name = folder.resolve().name
     if not (folder / MANIFEST).is_file():
-        return Study(name, False, (), [Variant((), [read_run(folder)])], [], 1)
+        return Study(name, False, (), [Variant((), [read_run(folder)])], [], 1, target)
     manifest = read_manifest(folder)
-    names = {key: _names(values) for key, values in manifest.vary.items()}
+    names = {key: value_names(values) for key, values in manifest.vary.items()}
     # Cells are listed as they ended, and a variant's place and colour must not depend on that.
     variants = {values: Variant(values) for values in itertools.product(*(n.values() for n in names.values()))}
-    planned, gaps = len(variants) * len(manifest.seeds), []
+    gaps = []
     for cell in sorted(manifest.cells, key=lambda cell: cell.seed):
-        values = tuple(names[key].get(text := format_value(cell.settings.get(key)), text) for key in names)
+        values = name_values(cell.settings, names)
         try:
             require(cell.status == "finished", cell.error)
             run = read_run(folder / cell.folder)
@@ -147,14 +154,5 @@ def read_study(folder: Path) -> Study:
             gaps.append(Gap(values, cell.seed, cell.folder, str(error)))
         else:
             variants.setdefault(values, Variant(values)).runs.append(run)
-    return Study(name, True, tuple(names), [v for v in variants.values() if v.runs], gaps, planned)
-
-
-def _names(values: list[Any]) -> dict[str, str]:
-    """Each value's name by its spelling. Paths lose their folders, unless those tell them apart."""
-    short = {format_value(value): _FOLDERS.sub("", format_value(value)) for value in values}
-    return short if len(set(short.values())) == len(short) else {text: text for text in short}
-
-
-def _is_word(value: str) -> bool:
-    return value[:1].isalpha() and value not in ("true", "false", "null")
+    found = [variant for variant in variants.values() if variant.runs]
+    return Study(name, True, tuple(names), found, gaps, manifest.planned, target or manifest.target_accuracy)

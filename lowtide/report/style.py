@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib
@@ -163,6 +163,12 @@ def _is_automatic(label: str) -> bool:
 
 
 _DPI = 300
+
+
+def plot_files(plots: Iterable[Plot], *, with_pdf: bool) -> dict[str, bytes]:
+    """By their paths in a report's folder."""
+    drawn = ((plot.name, zip(("png", "pdf"), draw(plot, with_pdf=with_pdf), strict=True)) for plot in plots)
+    return {f"figures/{name}.{kind}": content for name, files in drawn for kind, content in files if content}
 
 
 def draw(plot: Plot, *, with_pdf: bool) -> tuple[bytes, bytes]:

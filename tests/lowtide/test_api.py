@@ -55,6 +55,20 @@ def test_code_in_a_setting_is_refused_with_the_way_to_name_it():
         lowtide.compare(vary={"selection.strategy": ["random", mine]})
 
 
+@pytest.mark.parametrize("function", [lowtide.replay, lowtide.compare])
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        ({"experiment": TINY}, "settings="),
+        ({"settings": ["rounds=1"]}, "a dict"),
+        ({"progress": print}, "True or False"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_refused_with_the_cure(function, arguments, cure):
+    with pytest.raises(lowtide.Refused, match=cure):
+        function(**arguments)
+
+
 def test_a_strategy_comes_from_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "lab_strategies.py").write_text("def last(fleet):\n    return fleet.available[-1:]\n")
     metadata = tmp_path / "lab-1.0.dist-info"

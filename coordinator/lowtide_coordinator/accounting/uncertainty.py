@@ -4,16 +4,18 @@ Each coefficient is drawn once for the whole run, since its error does not avera
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lowtide_coordinator.storage.record import OriginTotals
 from lowtide_core import seeds
 from lowtide_core.accounting.coefficients import DRAWS, GRID, Coefficient, Coefficients
 from lowtide_core.accounting.ledger import COMPUTING
 from lowtide_profiles.links import MEASURED_LINKS
+
+CLEAR_WIN = 0.9  # the share of the draws in which a winner must emit least
 
 _BY_LINK = {"upload": "up", "peer": "up", "download": "down", "wake": "connection"}
 _BY_HARDWARE = {"wake": "awake_watts", "idle": "rest_watts", "sleep": "rest_watts"}
@@ -52,6 +54,11 @@ def _grid_factors(grid: Coefficient) -> NDArray[np.float64]:
 def range_of(draws: NDArray[np.float64]) -> list[float]:
     """From 5 to 95%."""
     return [float(value) for value in np.percentile(draws, (5, 95))]
+
+
+def win_share(draws: ArrayLike, field: Sequence[ArrayLike]) -> float:
+    """The share of the draws in which none of the field emits less. A tie counts for both."""
+    return float(np.mean(np.asarray(draws) <= np.min(np.array(field), axis=0) * (1 + 1e-9)))
 
 
 def _coefficient_of(origin: OriginTotals, table: Coefficients) -> str:

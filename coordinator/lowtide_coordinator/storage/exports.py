@@ -9,6 +9,8 @@ from typing import Any
 
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record, RoundTotals
+from lowtide_coordinator.storage.summary import scored_rounds
+from lowtide_coordinator.storage.summary.scores import with_return
 from lowtide_core.accounting.ledger import COLUMNS, as_iso
 from lowtide_core.files import as_cell, partial_of
 
@@ -22,11 +24,12 @@ class RoundsFile:
     """Adds a row to rounds.csv as each round commits. It is rewritten at the end, for ledger rows that came late."""
 
     def __init__(self, path: Path, record: Record) -> None:
-        self._path, self._record = path, record
+        self._path, self._record, self._description = path, record, record.description()
         self._columns: Sequence[str] = ()
         self.rewrite()
 
     def append(self, round: RoundRecord) -> None:
+        round = with_return(round, self._description)
         if any(name not in self._columns for name in round.metrics):
             self.rewrite()
             return
@@ -34,7 +37,7 @@ class RoundsFile:
             csv.writer(file).writerow(self._cells(round, *self._record.totals_by_round(round.round, round.round + 1)))
 
     def rewrite(self) -> None:
-        rounds = self._record.rounds()
+        rounds = scored_rounds(self._record)
         self._columns = [*_ROUND_COLUMNS, *dict.fromkeys(name for round in rounds for name in round.metrics)]
         with _replacing(self._path) as writer:
             writer.writerow(map(as_cell, self._columns))

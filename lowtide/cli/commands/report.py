@@ -9,14 +9,24 @@ import typer
 
 from device_agent.commands.options import JsonOption
 
+TargetOption = Annotated[
+    str | None,
+    typer.Option(
+        "--target-accuracy",
+        "--target",
+        metavar="SHARE",
+        help="Compare the carbon to reach this accuracy, such as 0.8 or 80%. Default: what the best variants reach.",
+    ),
+]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or of a comparison.")]
 
 
-def report(folder: FolderArgument, as_json: JsonOption = False) -> None:
+def report(folder: FolderArgument, target: TargetOption = None, as_json: JsonOption = False) -> None:
     """Write report.html, with every figure as PDF and PNG and every table as CSV."""
+    from lowtide.comparison.target import parse_target
     from lowtide.report import write_report
 
-    path = write_report(folder)
+    path = write_report(folder, target=parse_target(target))
     print(json.dumps({"report": str(path)}) if as_json else path)
 
 

@@ -41,13 +41,14 @@ def _run(
     workers: int | None,
     as_json: bool,
 ) -> None:
-    from lowtide.cli.display import conclude, showing_progress
+    from lowtide.cli.display import conclude
+    from lowtide.cli.progress import RunDisplay
     from lowtide.config.experiment_file import load_experiment, parse_settings
     from lowtide.runner.runs import default_folder
     from lowtide.runner.supervised import run_supervised
 
     experiment = load_experiment(source, parse_settings(settings or ()))
     out = out or default_folder(Path("runs"), source, experiment, policy)
-    with showing_progress() as observer:
+    with RunDisplay.shown() as observer:
         summary = run_supervised(experiment, policy, out, observer, workers)
     conclude(summary, out, as_json=as_json)

@@ -137,13 +137,14 @@ def coordinator(
     as_json: JsonOption = False,
 ) -> None:
     """Run an experiment on the enrolled devices. The same command resumes it after any stop."""
-    from lowtide.cli.display import conclude, showing_progress
+    from lowtide.cli.display import conclude
+    from lowtide.cli.progress import RunDisplay
     from lowtide.config.experiment_file import parse_settings
     from lowtide.testbed.coordinator import run_on_testbed
     from lowtide.testbed.folder import Testbed
 
     opened = Testbed.open(testbed)
-    with showing_progress() as observer:
+    with RunDisplay.shown() as observer:
         summary, folder = run_on_testbed(opened, experiment, parse_settings(settings or ()), out, observer, host)
     conclude(summary, folder, as_json=as_json)
 

@@ -92,7 +92,7 @@ def _draw_activities(run: Run, figure: Figure) -> None:
 
 
 def _draw_so_far(run: Run, figure: Figure) -> None:
-    axes, rounds = figure.subplots(), np.arange(len(run.rounds))
+    axes, rounds = figure.subplots(), run.round_numbers
     style.line(axes, rounds, run.grams_so_far, label="all activities")
     style.line(axes, rounds, run.training_grams_so_far, label="training")
     axes.set_ylim(bottom=0)
@@ -141,7 +141,7 @@ def _activity_table(study: Study) -> ReportTable:
     ]
     caption = "A row of the ledger whose figure is unknown is counted here, and is in no total."
     title = "Each activity, and how its carbon was obtained"
-    return ReportTable("carbon-by-activity", title, columns, rows, caption, folded=study.compared)
+    return ReportTable("carbon-by-activity", title, columns, rows, caption, study.compared, len(study.keys) + 1)
 
 
 def _boundary_tables(study: Study) -> Iterator[ReportTable]:
@@ -156,9 +156,11 @@ def _boundary_tables(study: Study) -> Iterator[ReportTable]:
                 "embodied, for the whole run": [[wall.embodied_grams] for wall in walls],
                 "Software Carbon Intensity of one run": [[wall.sci_grams] for wall in walls],
             }
+            if any(summary.metered for summary in summaries):
+                figures = {"wall": figures["wall"]} | figures
             for name, seeds in figures.items():
-                means = [formats.mass(fmean(column)) for column in zip(*seeds, strict=True)]
-                rows.append([*variant.values, name, means[0], " to ".join(means[1:]) or None])
+                mean, *bounds = (fmean(column) for column in zip(*seeds, strict=True))
+                rows.append([*variant.values, name, formats.mass(mean), formats.mass_range(bounds) or None])
     columns = [
         *study.key_columns,
         Column("boundary", "Boundary"),
@@ -166,7 +168,8 @@ def _boundary_tables(study: Study) -> Iterator[ReportTable]:
         Column("range", "5 to 95%"),
     ]
     if rows:
-        yield ReportTable("boundaries", "The two totals, and making the hardware", columns, rows, _BOUNDARIES)
+        title = "The two totals, and making the hardware"
+        yield ReportTable("boundaries", title, columns, rows, _BOUNDARIES, labels=len(study.keys) + 1)
 
 
 def _origin_table(study: Study) -> ReportTable:

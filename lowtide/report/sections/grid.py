@@ -103,7 +103,9 @@ def _draw_by_round(panel: Panel, grids: dict[str, GridHours], figure: Figure) ->
         rounds = min(len(run.rounds) for run in line.runs)
         paid = np.mean([paid_intensity(run)[:rounds] for run in line.runs], axis=0)
         label = line.label if len(panel.runs) > 1 else "trainings"
-        style.line(axes, np.arange(rounds), paid, color=line.colour, linewidth=1.1, label=label, **marks)
+        style.line(
+            axes, line.runs[0].round_numbers[:rounds], paid, color=line.colour, linewidth=1.1, label=label, **marks
+        )
     axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
     axes.set_ylabel(_INTENSITY)
     style.round_axis(axes)
@@ -121,7 +123,8 @@ def _draw_range(axes: Axes, run: Run, grids: dict[str, GridHours]) -> None:
         for point, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
             low[point] = np.fmin.reduce(grid.grams_per_kwh[first:last], initial=low[point])
             high[point] = np.fmax.reduce(grid.grams_per_kwh[first:last], initial=high[point])
-    axes.fill_between(rounds, low, high, color=style.FAINT, alpha=0.4, linewidth=0.5, label="the grid's range")
+    numbers = run.round_numbers[rounds]
+    axes.fill_between(numbers, low, high, color=style.FAINT, alpha=0.4, linewidth=0.5, label="the grid's range")
 
 
 def _draw_by_hour(panel: Panel, grids: dict[str, GridHours], figure: Figure) -> None:

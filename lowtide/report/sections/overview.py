@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 
-from lowtide import formats
+from lowtide import formats, wording
+from lowtide.comparison.outcome import mixes_accountings
+from lowtide.comparison.verdict import MIXED_ACCOUNTINGS, Candidate, judge
 from lowtide.report.run import Run
 from lowtide.report.section import Cell, Column, ReportTable, Section
 from lowtide.report.sections.carbon import SOURCES, grams_obtained
 from lowtide.report.sections.participation import counts, fairness
 from lowtide.report.study import MAX_PANELS, Study
-from lowtide_core.accounting.ledger import COMMUNICATION
+from lowtide_coordinator.storage.summary import Summary
+from lowtide_coordinator.storage.summary.scores import RETURN
 
 _KINDS = {
     "replay": "replayed on a virtual clock",
@@ -20,17 +23,7 @@ _KINDS = {
     "testbed": "run on a testbed",
 }
 _OBTAINED = {"measured": "measured by a meter", "replayed": "replayed from recorded profiles", "modelled": "modelled"}
-_PARTS = (("training", "Device training", ("training",)), ("communication", "Communication", COMMUNICATION))
-_RESULTS: tuple[tuple[Column, Callable[[Run], float | None]], ...] = (
-    (Column("best_accuracy", "Best accuracy", formats.percent), lambda run: run.summary.best_accuracy),
-    (Column("final_accuracy", "Final accuracy", formats.percent), lambda run: run.summary.final_accuracy),
-    (Column("grams_total", "Total", grams=True), lambda run: run.summary.grams["total"]),
-    (Column("grams_training", "Device training", grams=True), lambda run: run.summary.grams["training"]),
-    (Column("grams_hindsight", "Best fair training", grams=True), lambda run: run.summary.hindsight),
-    (Column("grams_communication", "Communication", grams=True), lambda run: run.summary.grams["communication"]),
-    (Column("fairness", "Fairness", "{:.3f}".format), fairness),
-    (Column("rounds", "Rounds", formats.count), lambda run: run.summary.rounds),
-)
+_PARTS = {"training": "Device training", "server": "Server", "communication": "Communication", "other": "All else"}
 
 
 @dataclass(frozen=True)
@@ -49,13 +42,15 @@ class Overview:
     title: str
     subtitle: str
     headlines: list[Headline]
+    verdicts: list[str]
     warnings: list[str]
     notes: list[str]
 
 
 def summarise_study(study: Study) -> Overview:
     headlines = [] if study.compared else list(_headlines(study.runs[0]))
-    return Overview(study.name, _subtitle(study), headlines, list(_warnings(study)), list(_notes(study)))
+    findings = list(_verdicts(study)), list(_warnings(study)), list(_notes(study))
+    return Overview(study.name, _subtitle(study), headlines, *findings)
 
 
 def section(study: Study) -> Section:
@@ -63,19 +58,48 @@ def section(study: Study) -> Section:
     if study.gaps:
         columns = [*study.key_columns, Column("seed", "Seed", str), Column("folder", "Folder"), Column("why", "Why")]
         rows: list[list[Cell]] = [[*gap.values, gap.seed, gap.folder, gap.why] for gap in study.gaps]
-        tables.append(ReportTable("missing-cells", "Cells without a result", columns, rows, "They are in no figure."))
+        title, caption = "Cells without a result", "They are in no figure."
+        tables.append(ReportTable("missing-cells", title, columns, rows, caption, labels=len(study.keys) + 1))
     return Section("Results", tables=tables)
 
 
 def _results_table(study: Study) -> ReportTable:
+    score = study.score
+    figures: list[tuple[Column, Callable[[Run], float | None]]] = [
+        (Column("best_accuracy", f"Best {score.short}", formats.percent), lambda run: run.summary.best_accuracy),
+        (Column("final_accuracy", f"Final {score.short}", formats.percent), lambda run: run.summary.final_accuracy),
+        (Column("grams_total", "Total", grams=True), lambda run: run.summary.grams["total"]),
+        *((Column(f"grams_{part}", label, grams=True), _part_of(part)) for part, label in _PARTS.items()),
+        (Column("grams_hindsight", "Best fair training", grams=True), lambda run: run.summary.hindsight),
+        (Column("fairness", "Fairness", "{:.3f}".format), fairness),
+        (Column("rounds", "Rounds", formats.count), lambda run: run.summary.rounds),
+    ]
+    if any(run.summary.model_accuracy not in (None, run.summary.final_accuracy) for run in study.runs):
+        figures.insert(
+            2, (Column("model_accuracy", "Saved model", formats.percent), lambda r: r.summary.model_accuracy)
+        )
+    if any(RETURN in run.summary.metrics for run in study.runs):
+        figures.insert(0, (Column("final_return", "Final return"), lambda run: run.summary.metrics.get(RETURN)))
     rows: list[list[Cell]] = [
-        [*variant.values, len(variant.runs), *(study.pooled(list(map(read, variant.runs))) for _, read in _RESULTS)]
+        [*variant.values, len(variant.runs), *(study.pooled(list(map(read, variant.runs))) for _, read in figures)]
         for variant in study.variants
     ]
-    columns = [*study.key_columns, Column("seeds", "Seeds"), *(column for column, _ in _RESULTS)]
-    caption = "Mean ± standard deviation over the seeds. Accuracy is on the test set; carbon is in CO₂e. "
+    columns = [*study.key_columns, Column("seeds", "Seeds"), *(column for column, _ in figures)]
+    caption = f"Mean ± standard deviation over the seeds. Percentages are the {score.name}; carbon is extra CO₂e. "
     caption += "Best fair training is the least, in hindsight, that any schedule under the fairness rules emits."
-    return ReportTable("results", "Accuracy, carbon and fairness", columns, rows, caption)
+    return ReportTable("results", "Learning, carbon and fairness", columns, rows, caption, labels=len(study.keys))
+
+
+def _part_of(part: str) -> Callable[[Run], float]:
+    return lambda run: wording.part_grams(run.summary.grams, part)
+
+
+def _verdicts(study: Study) -> Iterator[str]:
+    """To reach the target, and over the whole run."""
+    variants = [(study.label(v), {run.setting("seed"): run.folder for run in v.runs}) for v in study.variants]
+    for target in dict.fromkeys((study.target(study.variants), None)) if len(variants) > 1 else ():
+        if verdict := judge([Candidate.read(label, {}, runs, target) for label, runs in variants], target):
+            yield verdict.sentence
 
 
 def _subtitle(study: Study) -> str:
@@ -98,57 +122,78 @@ def _facts(run: Run) -> Iterator[str]:
     names = [PurePath(name).name for name in (run.setting("model.name"), *(run.setting("data.stages") or sources))]
     yield f"{names[0]} on {', then '.join(names[1:])}"
     yield formats.counted(run.setting("fleet.devices"), "device")
-    yield formats.counted(len(run.rounds) if run.summary.ended else run.setting("rounds"), "round")
+    yield formats.counted(len(run.rounds) if run.summary.status == "finished" else run.setting("rounds"), "round")
     yield _KINDS[run.description.kind]
 
 
 def _headlines(run: Run) -> Iterator[Headline]:
-    summary, total = run.summary, run.summary.grams["total"]
     if not run.origins:
         return
-    if summary.best_accuracy is not None and summary.final_accuracy is not None:
-        label = "Final accuracy" if summary.ended else "Latest accuracy"
-        yield Headline(label, f"{summary.final_accuracy:.1%}", f"{summary.best_accuracy:.1%} at best")
-    totals = [Headline("Total carbon", formats.mass(total), f"CO₂e, extra; {_between(summary.grams_range, total)}")]
-    if summary.unknown:
-        totals[0] = replace(totals[0], detail=f"{totals[0].detail}, and some unknown")
-    if (wall := summary.wall) is not None:
-        detail = f"all that the hardware drew; {_between(wall.grams_range, wall.grams)}"
-        metered = any(origin.activity == "unattributed" for origin in run.origins)
-        totals.insert(0 if metered else 1, Headline("At the wall", formats.mass(wall.grams), detail))
-    yield from totals
-    for part, label, activities in _PARTS:
-        share = f"{formats.percent(summary.grams[part] / (total or 1))} of the total"
-        if part == "communication":
-            share += f", for {formats.number(sum(summary.bytes.values()) / 1e6)}\N{NO-BREAK SPACE}MB"
-        unknown = any(activity in summary.unknown for activity in activities)
-        if unknown and not any(activity in summary.sources for activity in activities):
-            yield Headline(label, "unknown", "no row has a figure")
-        else:
-            share += ", and some unknown" if unknown else ""
-            yield Headline(label, formats.mass(summary.grams[part], total), share)
-    if summary.training_saved is not None and any(round.devices for round in run.rounds):
-        change = f"{abs(summary.training_saved):.1%} {'less' if summary.training_saved >= 0 else 'more'}"
-        yield Headline("Training carbon", change, "than random selection, by the estimates")
+    summary = run.summary
+    yield from _scores(summary)
+    yield from _totals(summary)
+    yield from _parts(summary)
+    if summary.training_saved is not None:
+        saved = wording.saving(summary.training_saved)
+        yield Headline("Device training's carbon", saved, "than random selection, by the estimates")
     if (index := fairness(run)) is not None:
         times = counts(run)
-        yield Headline("Fairness", f"{index:.2f}", f"{times.min()} to {times.max()} trainings a device")
+        yield Headline("Fairness", f"{index:.2f}", f"{times.min()} to {times.max()} selections a device")
 
 
-def _between(bounds: list[float], beside: float) -> str:
-    return " to ".join(formats.mass(bound, beside) for bound in bounds)
+def _scores(summary: Summary) -> Iterator[Headline]:
+    when = "Final" if summary.status == "finished" else "Latest"
+    if RETURN in summary.metrics:
+        yield Headline(f"{when} return", formats.number(summary.metrics[RETURN]), "the mean of the test episodes")
+    if summary.best_accuracy is not None and summary.final_accuracy is not None:
+        best = f"{summary.best_accuracy:.1%} at best"
+        yield Headline(f"{when} {summary.score.name}", f"{summary.final_accuracy:.1%}", best)
+    if summary.model_accuracy not in (None, summary.final_accuracy):
+        yield Headline("The saved model", f"{summary.model_accuracy:.1%}", "that of one device, scored at the end")
+
+
+def _totals(summary: Summary) -> list[Headline]:
+    """What a meter saw comes first."""
+    total, unknown = summary.grams["total"], ", and some unknown" * bool(summary.unknown)
+    detail = f"CO₂e, extra; {formats.mass_range(summary.grams_range, total)}{unknown}"
+    totals = [Headline("Extra carbon" if summary.metered else "Total carbon", formats.mass(total), detail)]
+    if (wall := summary.wall) is not None:
+        detail = f"all that the hardware drew in {formats.duration(wall.seconds)}; "
+        detail += f"{formats.mass_range(wall.grams_range, wall.grams)}. Not to be added to the extra"
+        totals.insert(0 if summary.metered else 1, Headline("At the wall", formats.mass(wall.grams), detail))
+    return totals
+
+
+def _parts(summary: Summary) -> Iterator[Headline]:
+    """Of the extra total, which they add up to. The largest comes first."""
+    total, grams = summary.grams["total"], {part: wording.part_grams(summary.grams, part) for part in _PARTS}
+    for part in sorted(grams, key=grams.__getitem__, reverse=True):
+        known, unknown = (
+            [a for a in wording.PARTS[part] if a in found] for found in (summary.sources, summary.unknown)
+        )
+        share = f"{formats.percent(grams[part] / (total or 1))} of the extra"
+        if part == "communication":
+            share += f", for {formats.number(sum(summary.bytes.values()) / 1e6)}\N{NO-BREAK SPACE}MB"
+        elif part == "other":
+            share += f": {', '.join(known)}"
+        if known:
+            yield Headline(_PARTS[part], formats.mass(grams[part], total), share + ", and some unknown" * bool(unknown))
+        elif unknown:
+            yield Headline(_PARTS[part], "unknown", "no row has a figure")
 
 
 def _warnings(study: Study) -> Iterator[str]:
     if not study.compared and (run := study.runs[0]).summary.status != "finished":
         done = f"{len(run.rounds):,} of {formats.counted(run.setting('rounds'), 'round')}"
-        yield f"This run is unfinished. The figures below cover {done}, and more ledger rows may be to come."
+        yield f"This run is unfinished. The figures below cover {done}, and devices may hold more ledger rows."
+    if not study.compared:
+        yield from wording.trouble_lines(study.runs[0].summary)
     if (missing := study.planned_runs - len(study.runs)) > 0:
         not_run = f" ({waiting} not yet run)" if (waiting := missing - len(study.gaps)) > 0 else ""
         cells = formats.counted(study.planned_runs, "cell")
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
-    if len({(run.summary.accounting, run.description.format) for run in study.runs}) > 1:
-        yield "These runs differ in their accounting, or some were begun by release 0.1.0. Compare totals with care."
+    if mixes_accountings(run.description for run in study.runs):
+        yield MIXED_ACCOUNTINGS
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):
         activities = ", ".join(sorted({activity for run in study.runs for activity in run.summary.unknown}))
         yield f"The carbon of {formats.counted(unknown, 'ledger row')} ({activities}) is unknown, and is in no total."
@@ -165,13 +210,15 @@ def _notes(study: Study) -> Iterator[str]:
             holders.setdefault(note, {})[study.label(variant)] = None
     for note, labels in holders.items():
         yield note if len(labels) == len(study.variants) else f"{note} (Applies to: {'; '.join(labels)}.)"
+    if any(run.rounds for run in study.runs):
+        yield "This page counts rounds from 1, and rounds.csv and ledger.csv from 0."
     if sum(len(panel.lines) for panel in study.panels()) < len(study.variants):
         yield f"Plots show the first {MAX_PANELS} groups of variants. The tables hold them all."
 
 
 def _run_notes(run: Run, compared: bool) -> Iterator[str]:
-    if run.summary.ended and len(run.rounds) < run.setting("rounds"):
+    if run.summary.status == "finished" and len(run.rounds) < run.setting("rounds"):
         yield f"Ended early: {run.summary.ended}."
-    for flag, rounds in run.summary.flagged_rounds.items():
-        yield f"Flagged “{flag}” in rounds.csv: {'some rounds' if compared else formats.counted(rounds, 'round')}."
+    if compared:
+        yield from (f"Some rounds {wording.flag_in_words(flag)}." for flag in run.summary.flagged_rounds)
     yield from run.summary.notes

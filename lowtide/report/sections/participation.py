@@ -119,7 +119,7 @@ def _draw_heat_map(run: Run, colour: str, figure: Figure) -> None:
         vmax=np.sqrt(shares.max()) or 1,
         aspect="auto",
         interpolation="none",
-        extent=(-0.5, len(run.rounds) - 0.5, height - 0.5, -0.5),
+        extent=(0.5, len(run.rounds) + 0.5, height - 0.5, -0.5),
     )
     axes.grid(visible=False)
     axes.set_title(f"Fairness {fairness(run):.3f}", loc="left", fontsize=9)

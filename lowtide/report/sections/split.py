@@ -95,7 +95,7 @@ def _draw_energy(costs: list[CutCost], figure: Figure) -> None:
 
 def _draw_cuts(run: Run, figure: Figure) -> None:
     signal_axes, cut_axes = figure.subplots(2, sharex=True)
-    rounds, cuts = np.array([record.round for record in run.rounds]), run.series("cut")
+    rounds, cuts = run.round_numbers, run.series("cut")
     key = next((key for key in _SIGNALS if np.isfinite(run.series(key)).any()), "device_grams_per_kwh")
     label, unit = _SIGNALS[key]
     if np.isfinite(run.series(key)).any():

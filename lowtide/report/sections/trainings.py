@@ -41,7 +41,7 @@ def tables(study: Study) -> list[ReportTable]:
         *(Column(f"grams_p{p}", "Median" if p == 50 else f"{p}th", grams=True) for p in _PERCENTILES),
     ]
     caption = f"Mean and percentiles of all trainings with a known figure{', seeds pooled' if study.compared else ''}."
-    return [ReportTable(_NAME, _TITLE, columns, rows, caption)] if rows else []
+    return [ReportTable(_NAME, _TITLE, columns, rows, caption, labels=len(study.keys))] if rows else []
 
 
 def _height_in(panel: Panel) -> float:

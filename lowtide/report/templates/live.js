@@ -2,6 +2,7 @@
 
 const POLL_MS = 1000;
 const relative = new Intl.RelativeTimeFormat("en");
+const toggled = new Set(); // by the reader; any other list opens and closes as the server says
 
 function showAges() {
   for (const time of document.querySelectorAll("time[data-instant]")) {
@@ -18,7 +19,7 @@ function replace(part, html) {
   part.innerHTML = html;
   for (const [id, open, left, top] of before) {
     const element = document.getElementById(id);
-    if (element && open !== undefined) element.open = open;
+    if (element && open !== undefined && toggled.has(id)) element.open = open;
     element?.scrollTo(left, top);
     if (id === focused) (element?.querySelector(":scope > summary") ?? element)?.focus({ preventScroll: true });
   }
@@ -43,6 +44,7 @@ async function follow(part) {
   }
 }
 
+document.addEventListener("click", (event) => toggled.add(event.target.closest("summary")?.parentElement.id));
 showAges();
 setInterval(showAges, POLL_MS);
 document.querySelectorAll("[data-part]").forEach(follow);

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -122,6 +123,7 @@ def test_an_experiment_that_steers_by_losses_gets_advice_without_training():
     advice = answer(Question(None, {"selection.strategy": "oort", "stop.loss": 0.2, "data.validation": 0.1})).advice
     assert advice.scenario.model_bytes == 4 * 199_210
     assert next(advice_lines(advice)).startswith("On wifi, choose")
+    assert not re.search(r"\w_\w|\bbW\b|\bM\b", "\n".join(advice_lines(advice))), "a symbol of the paper's"
 
 
 def test_a_split_experiment_also_gets_the_energy_of_its_cuts():

@@ -9,7 +9,7 @@ import lowtide
 from lowtide.cli import app
 from lowtide.cli.comparison_display import table_lines
 from lowtide_core.locks import locked
-from tests.support import TINY, as_options, run_tiny
+from tests.support import TINY, as_options, read_csv, run_tiny
 
 STRATEGIES = {"selection.strategy": ["random", "ca-fcs"]}
 
@@ -136,6 +136,27 @@ def test_more_seeds_join_the_same_default_folder(tmp_path, monkeypatch):
     assert [row.seeds for row in two.rows] == [[0, 1], [0, 1]] and two.rows[0].best_accuracy is None
 
 
-def test_json_output_is_one_object(compared):
-    result = command("--vary", "selection.strategy=random,ca-fcs", "--seeds", 2, "--out", compared.folder, "--json")
-    assert [row["trainings"]["mean"] for row in json.loads(result.stdout)["rows"]] == [8, 8]
+def test_the_carbon_to_a_chosen_target_is_that_of_the_rounds_until_it(compared):
+    rounds = [read_csv(compared.folder / cell.folder / "rounds.csv") for cell in compared.cells[::2]]
+    target = min(float(rows[1]["accuracy"]) for rows in rounds)
+    ends = [next(n for n, row in enumerate(rows, 1) if float(row["accuracy"]) >= target) for rows in rounds]
+    grams = [float(row["grams_total"]) for rows, end in zip(rounds, ends, strict=True) for row in rows[:end]]
+    row = lowtide.read_comparison(compared.folder, target).rows[0]
+    assert row.seeds_at_target == 2 and row.grams_to_target.mean == pytest.approx(sum(grams) / 2)
+
+
+def test_the_table_has_both_totals_and_warns_of_mixed_accountings(tmp_path):
+    mixed = lowtide.compare(None, TINY, vary={"fleet.link": ["wifi", "savazzi-wifi"]}, out=tmp_path, train=False)
+    text, run = "\n".join(table_lines(mixed)), mixed.result(mixed.cells[0]).summary
+    line = [line for line in text.splitlines() if line.startswith("wifi")][1].split()
+    assert [float(line[n]) for n in (1, 3, 4)] == pytest.approx([*run.grams_range, run.wall.grams], rel=0.006)
+    assert "Warning: These runs differ in their accounting" in text and not mixed.cheapest.beyond_noise
+
+
+def test_json_output_is_one_object_and_the_target_is_kept_for_the_report(compared):
+    options = "--seeds", 2, "--target-accuracy", "99%", "--out", compared.folder, "--json"
+    printed = json.loads(command("--vary", "selection.strategy=random,ca-fcs", *options).stdout)
+    assert [row["trainings"]["mean"] for row in printed["rows"]] == [8, 8]
+    least = min(printed["rows"], key=lambda row: row["grams"]["total"]["mean"])
+    assert printed["cheapest"]["settings"] == least["settings"] and printed["cheapest_to_target"]["settings"] is None
+    assert "No variant reached 99%" in (compared.folder / "report.html").read_text(encoding="utf-8")

@@ -3,9 +3,11 @@ import shutil
 
 import pytest
 
+from lowtide.comparison.manifest import ComparisonManifest, write_manifest
 from lowtide.report.dashboard import Dashboard
-from lowtide.report.fleet import DeviceState, Fleet
+from lowtide.report.fleet import DeviceState, Fleet, read_alert
 from lowtide_core.errors import Refused
+from lowtide_core.locks import locked
 
 
 def get(server, path="/", **headers):
@@ -58,6 +60,13 @@ def test_a_port_in_use_and_a_file_are_refused(serve, opened):
 
 def test_of_a_large_fleet_the_devices_in_trouble_are_shown_first():
     states = ["asleep", "training", "offline", "training", "late"]
-    fleet = Fleet(0, 1, False, 5, [DeviceState(f"d{n}", state, 0, "") for n, state in enumerate(states)])
+    fleet = Fleet(0, 1, "running", 5, [DeviceState(f"d{n}", state, 0, "") for n, state in enumerate(states)])
     assert [device.name for device in fleet.most_notable(3)] == ["d4", "d2", "d1"]
-    assert fleet.most_notable(5) == fleet.devices
+    assert [device.name for device in fleet.most_notable(5)] == ["d4", "d2", "d0", "d1", "d3"]
+
+
+def test_a_comparison_with_cells_to_run_is_said_to_have_stopped_unless_it_holds_its_lock(tmp_path):
+    write_manifest(tmp_path, ComparisonManifest(1, {"rounds": [1, 2]}, [0, 1], []))
+    with locked(tmp_path / ".lock", ""):
+        assert read_alert(tmp_path).text == ""
+    assert "has stopped with 4 cells still to run" in read_alert(tmp_path).text

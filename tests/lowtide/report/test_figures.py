@@ -59,8 +59,21 @@ def test_carbon_to_an_accuracy_counts_the_round_that_first_reached_it(run):
     assert accuracy.reached(run, 0.71) is None
 
 
-def test_the_targets_hold_the_highest_percent_that_all_reached(run):
-    assert accuracy.targets([learning(run, [0.29], 1), learning(run, [0.47], 1)]) == [0.2, 0.25, 0.29, 0.45]
+def test_the_targets_hold_the_highest_percent_that_the_competitive_variants_reached_or_the_chosen_one(run):
+    study = comparing(**{name: [learning(run, [best], 1)] for name, best in (("a", 0.09), ("b", 0.58), ("c", 0.62))})
+    assert accuracy.targets(study) == [0.5, 0.55, 0.58, 0.6]
+    plot = accuracy.section(replace(study, chosen_target=0.605)).plots[-1]
+    assert plot.title == "Carbon to reach 60.5%"
+    assert [text.get_text().split() for text in first_axes(plot).texts] == [["not", "reached"]] * 2 + [["1.00", "g"]]
+
+
+def test_every_plot_counts_rounds_from_one_as_the_tables_do(run):
+    plots = [plot for section in sections(Study("", False, (), [Variant((), [run])], [], 1)) for plot in section.plots]
+    by_round = [axes for axes in map(first_axes, plots) if axes.get_xlabel() == "Round"]
+    assert len(by_round) == 4
+    for axes in by_round:
+        assert all(list(line.get_xdata()) == [1, 2, 3, 4] for line in axes.lines)
+        assert sum(axes.get_xlim()) / 2 == pytest.approx(2.5)
 
 
 def test_a_mean_of_only_some_seeds_says_of_how_many(run):

@@ -5,10 +5,16 @@ import time
 
 import pytest
 
+from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.folder import open_folder
 from lowtide_coordinator.storage.progress import Changes, Progress
 from lowtide_coordinator.storage.store import Store
-from tests.support import run_tiny
+from lowtide_core.accounting.ledger import Entry
+from lowtide_core.errors import Failed
+from lowtide_core.locks import locked
+from lowtide_core.runtime.policy import REPLAY
+from tests.support import run_tiny, tiny
 
 WIDTHS = pytest.mark.parametrize("width", [1280, 360])
 
@@ -25,6 +31,11 @@ def check_layout(browser, width):
     assert browser.ask("document.documentElement.scrollWidth") <= width
     sizes = browser.ask("[...document.images].map(image => [image.naturalWidth, image.width])")
     assert len(sizes) >= 8 and all(natural == 1320 and shown >= 320 for natural, shown in sizes)
+    browser.ask("document.querySelectorAll('.scroll').forEach(table => table.scrollTo(9999, 0))")
+    edges = browser.ask(
+        "[...document.querySelectorAll('tr')].map(row => row.cells[0].getBoundingClientRect().toJSON())"
+    )
+    assert all(0 <= label["left"] < label["right"] <= 0.6 * width for label in edges)
 
 
 @WIDTHS
@@ -50,8 +61,8 @@ def test_a_users_name_stays_text(browser, compared, hostile):
     assert browser.ask("document.querySelectorAll('[onerror]').length") == 0
 
 
-@WIDTHS
-def test_the_dashboard_follows_a_run_from_before_its_start_without_a_reload(browser, serve, tmp_path, width):
+def test_the_dashboard_follows_a_run_from_before_its_start_without_a_reload(browser, serve, tmp_path):
+    width = 360
     server = serve(tmp_path / "run")
     browser.open(server.url, width)
     assert "Waiting for a run to start" in browser.text()
@@ -62,26 +73,40 @@ def test_the_dashboard_follows_a_run_from_before_its_start_without_a_reload(brow
     assert browser.complaints() == [] and all(url.startswith(server.url) for url in browser.requests())
 
 
-def test_the_dashboard_shows_each_devices_state_and_keeps_what_the_reader_opened(browser, serve, opened, hostile):
-    devices = [
-        DeviceRecord(0, "pi", "awake", "active", selected_in=0, began_in=0),
-        DeviceRecord(1, "dozer", "asleep", "active", lease_s=60.0),
-        DeviceRecord(2, "slow", "offline", "late", selected_in=0, began_in=0),
-        DeviceRecord(3, "gone", "offline", "late", problem=hostile),
+def test_the_dashboard_shows_trouble_in_words_beside_the_carbon(browser, serve, opened, hostile):
+    pi, gone, broken = (DeviceRecord(n, name, "awake", "active", began_in=0) for n, name in enumerate("abc"))
+    others = [
+        DeviceRecord(3, "d", "asleep", "active"),
+        DeviceRecord(4, "e", "offline", "late", selected_in=0, began_in=0),
     ]
-    store = Store(opened / "run.sqlite", resumable=True)
-    store.apply(Changes(devices, [], None, []))
+    work = [
+        Entry(0, "training", name, grams=g, source=s) for name, g, s in (("a", 3, "measured"), ("b", 1, "replayed"))
+    ]
     server = serve(opened)
-    browser.open(server.url, 360)
-    for name, state in {"pi": "training", "dozer": "asleep", "slow": "late", "gone": "offline"}.items():
-        assert browser.text(f".devices .{state}").split()[:2] == [name, state]
-    assert hostile in browser.text(".devices .offline") and "4 of 6 devices" in browser.text("#fleet")
+    with locked(opened / ".lock", ""), Store(opened / "run.sqlite", resumable=True) as store:
+        store.apply(Changes([pi, gone, broken, *others], work, None, []))
+        browser.open(server.url, 360)
+        for name, state in {"a": "training", "d": "asleep", "e": "late"}.items():
+            assert browser.text(f".devices .{state}").split()[:2] == [name, state]
+        assert browser.text("#alert") == "" and "5 of 6 devices" in browser.text("#fleet")
 
-    browser.ask("document.getElementById('states').open = false")
-    store.apply(Changes([DeviceRecord(0, "pi", "asleep", "active")], [], Progress("run", round=1), []))
-    wait_until(lambda: browser.text(".totals .asleep") == "2 asleep")
-    assert not browser.ask("document.getElementById('states').open") and browser.complaints() == []
-    store.close()
+        gone.on_lost("its connection broke")
+        broken.on_outcome(hostile)
+        store.apply(Changes([gone, broken], [], Progress("run", waiting="b"), []))
+        wait_until(lambda: browser.text("#alert") == "Waiting for b." and hostile in browser.text(".devices .failing"))
+        assert "its connection broke" in browser.text(".devices .offline")
+        browser.ask("document.querySelector('#states summary').click()")
+
+    wait_until(
+        lambda: "coordinator was killed" in browser.text(".stopped") and "Stopped after" in browser.text("#fleet")
+    )
+    assert browser.ask("document.querySelectorAll('.training').length") == 0
+    assert not browser.ask("document.getElementById('states').open")
+
+    with pytest.raises(Failed), open_folder(opened, prepare(tiny(), REPLAY)):
+        raise Failed("No device can take part.")
+    wait_until(lambda: "This run failed: No device can take part." in browser.text(".stopped"))
+    assert "75.0% measured by a meter, 25.0% replayed" in browser.text("aside") and browser.complaints() == []
 
     server.shutdown()
     server.server_close()

@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import html
 import json
@@ -10,6 +11,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from lowtide.cli import app
+from lowtide.comparison.outcome import read_comparison
 from lowtide.report import write_report
 from lowtide_core.errors import Failed, Refused
 from tests.support import read_csv, run_tiny
@@ -34,6 +36,23 @@ def test_every_figure_on_the_page_is_also_a_pdf_and_a_png_and_every_table_a_csv(
             assert image.width == 1320 and len(image.getcolors(1 << 20)) > 20
     tables = set(re.findall(r'id="table-([^"]+)"', page.read_text(encoding="utf-8")))
     assert tables == {path.stem for path in (finished / "tables").iterdir()} >= {"carbon-to-accuracy", "devices"}
+
+
+def test_every_link_holds_its_file_so_that_a_copied_page_is_whole(finished):
+    page = (finished / "report.html").read_text(encoding="utf-8")
+    links = re.findall(r'<a [^>]*href="data:[^,]*,([^"]*)" download="([^"]*)"', page)
+    files = {path.name: path.read_bytes() for pattern in ("*/*.pdf", "*/*.csv") for path in finished.glob(pattern)}
+    assert len(links) == page.count("<a ") and {name: base64.b64decode(data) for data, name in links} == files
+
+
+def test_a_new_report_removes_the_files_of_the_last_and_none_of_the_users(finished, opened):
+    for name in ("figures", "tables"):
+        shutil.copytree(finished / name, opened / name)
+    shutil.copy(finished / "report.html", opened)
+    (opened / "figures" / "accuracy-carbon-2.png").write_text("the user's")
+    write_report(opened)
+    left = {path.name for path in opened.glob("*/*.*") if path.parent.name != ".work"}
+    assert left == {"accuracy-carbon-2.png", "settings.csv", "versions.csv"}
 
 
 def test_the_tables_agree_with_the_ledger_and_the_rounds(finished):
@@ -71,7 +90,6 @@ def test_the_record_alone_is_enough_and_the_page_alone_can_be_asked_for(tmp_path
     assert {"grid-by-round", "grid-by-hour", "carbon-by-round"} <= figures(page)
     assert "accuracy-carbon" not in figures(page) and "without training" in words(page)
     assert {path.name for path in page.parent.iterdir()} == {"run.sqlite", "report.html"}
-    assert "figures/" not in page.read_text(encoding="utf-8")
 
 
 def test_unknown_rows_are_announced_and_never_shown_as_zero(finished, tmp_path):
@@ -114,7 +132,7 @@ def test_every_kind_of_run_has_a_report(tmp_path, settings, present, absent):
 
 def test_a_run_without_rounds_says_so(opened):
     text = words(write_report(opened))
-    assert "unfinished" in text and "0 of 4 rounds" in text and not figures(opened / "report.html")
+    assert "its coordinator was killed" in text and "0 of 4 rounds" in text and not figures(opened / "report.html")
 
 
 def test_a_comparison_gives_mean_and_deviation_over_seeds_in_the_order_that_was_asked_for(compared):
@@ -124,6 +142,9 @@ def test_a_comparison_gives_mean_and_deviation_over_seeds_in_the_order_that_was_
     assert float(rows[0]["grams_total"]) == pytest.approx((a + b) / 2)
     assert float(rows[0]["grams_total_sd"]) == pytest.approx(abs(a - b) / 2**0.5)
     assert figures(compared / "report.html") >= {"accuracy-carbon", "carbon-to-accuracy", "participation-2"}
+    comparison = read_comparison(compared)
+    for verdict in comparison.cheapest, comparison.cheapest_to_target:
+        assert "paired seeds" in verdict.sentence and verdict.sentence in words(compared / "report.html")
 
 
 def test_a_comparison_owns_up_to_cells_that_failed_or_were_not_run(compared, hostile):

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import get_args
 
 from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
+from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_coordinator.storage.record import Record, Status
+from lowtide_coordinator.storage.record import Description, Record, Status
+from lowtide_coordinator.storage.summary.saving import training_saved
+from lowtide_coordinator.storage.summary.scores import Score, with_return
+from lowtide_coordinator.storage.summary.trouble import Problem, problems_of, trouble_of
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import COMMUNICATION, ON_SERVER_GRID, Activity
 from lowtide_core.grid.signal import STALE
+from lowtide_core.runtime.policy import POLICIES
 
 _FORMAT = 1
 
@@ -38,9 +43,13 @@ class Summary:
     rounds: int
     best_accuracy: float | None
     final_accuracy: float | None
+    score: Score  # what those two are
+    model_accuracy: float | None  # of the model that was saved
+    metrics: dict[str, float]  # the last value of the loss, and of each further column of rounds.csv
     accounting: Accounting
     grams: dict[str, float]  # the extra total, by activity, with "communication" and "total"
     grams_range: list[float]  # of that total, from 5 to 95%
+    metered: bool  # whether a meter read a whole device, in which case the wall total leads
     wall: Wall | None  # these two are None under the accounting of Savazzi et al.
     embodied_grams: float | None  # in neither total
     sources: dict[str, dict[str, float]]  # grams by activity, then by how they were obtained
@@ -49,6 +58,8 @@ class Summary:
     bytes: dict[str, int]
     selections: dict[str, int]
     flagged_rounds: dict[str, int]
+    problems: list[Problem]  # the devices behind those flags
+    devices_in_trouble: dict[str, str]  # now, or when the run ended, each with the cause
     model_sha256: str | None
     seconds: float
     notes: list[str]
@@ -57,7 +68,7 @@ class Summary:
 
 
 def summarise(record: Record) -> Summary:
-    description, progress, rounds = record.description(), record.progress(), record.rounds()
+    description, progress, rounds = record.description(), record.progress(), scored_rounds(record)
     (figures, unknown, sent), stale = record.totals_by_source(), record.rows_noting(STALE)
 
     def total(*activities: str) -> float:  # fsum, so that the order in which rows arrived cannot matter
@@ -70,11 +81,15 @@ def summarise(record: Record) -> Summary:
     accuracies = [round.accuracy for round in rounds if round.accuracy is not None]
     origins, devices, physical = record.totals_by_origin(), record.devices(), description.accounting == "physical"
     extra, by_device = [origin for origin in origins if origin.boundary == "extra"], record.device_totals()
-    at_random = math.fsum(round.grams_random for round in rounds)
     notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
     if any(origin.note.startswith(ON_SERVER_GRID) for origin in extra):
         notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
-    status, cause = record.status()
+    (status, cause), score = record.status(), Score.of(description)
+    notes += [score.meaning] if accuracies and score.meaning else []
+    if description.experiment["mode"] == "fa":
+        notes.append("Under fa every device trains in every round. Selection chooses only whose update is sent.")
+    own_models = description.experiment["mode"] == "cfa"
+    troubles = {device.name: trouble_of(device, run_finished=progress.finished) for device in devices if device.name}
     return Summary(
         format=_FORMAT,
         status=status,
@@ -82,23 +97,45 @@ def summarise(record: Record) -> Summary:
         rounds=len(rounds),
         best_accuracy=max(accuracies, default=None),
         final_accuracy=accuracies[-1] if accuracies else None,
+        score=score,
+        model_accuracy=record.value("model_accuracy") if own_models or not accuracies else accuracies[-1],
+        metrics={n: v for r in rounds for n, v in ({"loss": r.loss} | r.metrics).items() if v is not None},
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
         accounting=description.accounting,
         grams_range=range_of(total_draws(extra, description.coefficient_table())),
+        metered=any(o.activity == "unattributed" for o in origins) or any(map(_is_metered, devices)),
         wall=wall_total(description, origins, devices, by_device) if physical else None,
         embodied_grams=embodied_grams(description, devices, by_device) if physical else None,
         sources=sources,
         unknown=dict(unknown),
-        training_saved=1 - math.fsum(round.grams_estimated for round in rounds) / at_random if at_random else None,
+        training_saved=training_saved(rounds, record.trainings(), _guessing(description, devices)),
         bytes={"up": sent["upload"], "down": sent["download"], "peer": sent["peer"]},
         selections={device.name: device.trainings for device in devices if device.name},
         flagged_rounds=dict(Counter(flag for round in rounds for flag in round.flags)),
+        problems=problems_of(rounds),
+        devices_in_trouble={name: trouble for name, trouble in troubles.items() if trouble},
         model_sha256=record.value("model_sha256"),
         seconds=record.value("seconds") or 0.0,
         notes=notes,
         stages=_stages(record, description.stage_starts, rounds),
         hindsight=record.value("hindsight") if len(rounds) == description.experiment["rounds"] else None,
     )
+
+
+def scored_rounds(record: Record) -> list[RoundRecord]:
+    """The committed rounds as users see them."""
+    description = record.description()
+    return [with_return(round, description) for round in record.rounds()]
+
+
+def _is_metered(device: DeviceRecord) -> bool:
+    return bool(device.details and device.details.power and device.details.power.metered)
+
+
+def _guessing(description: Description, devices: list[DeviceRecord]) -> list[str]:
+    """A simulated device without a meter knows its energy from the start."""
+    measures = POLICIES[description.kind].real_devices or description.experiment["fleet"].get("meter")
+    return [device.name for device in devices if measures and device.estimates]
 
 
 def _stages(record: Record, starts: list[int], rounds: list[RoundRecord]) -> list[Stage]:

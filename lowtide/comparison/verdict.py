@@ -1,0 +1,150 @@
+"""Which variant of a comparison emits least, and whether that is beyond noise.
+
+There are two kinds of noise. Seeds are paired, since one seed gives every variant the same fleet and data, so a paired
+t-test judges theirs. That of the coefficients is judged on draws that all variants share.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from lowtide import formats
+from lowtide_coordinator.accounting.uncertainty import CLEAR_WIN, total_draws, win_share
+from lowtide_coordinator.storage.record import Description, OriginTotals, Record
+from lowtide_core.accounting.coefficients import Coefficients
+
+MIXED_ACCOUNTINGS = (
+    "These runs differ in their accounting, or some were begun by release 0.1.0, so their totals are not comparable."
+)
+_CONFIDENCE = 0.95
+_TIE = 0.001  # the lengths of control messages alone can differ by less, and do so under every seed
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The extra carbon of a run, or of its first rounds."""
+
+    origins: list[OriginTotals]
+    coefficients: Coefficients
+    rules: tuple[str, int]
+
+    @property
+    def grams(self) -> float:
+        return math.fsum(origin.grams or 0.0 for origin in self.origins)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A variant, with its cost under each seed. None is for a run that did not reach the target."""
+
+    label: str
+    settings: dict[str, Any]
+    costs: Mapping[int, Cost | None]
+
+    def __str__(self) -> str:
+        return f"“{self.label}”" if " " in self.label else self.label
+
+    @classmethod
+    def read(cls, label: str, settings: dict[str, Any], runs: Mapping[int, Path], target: float | None) -> "Candidate":
+        """Without a target, the costs are those of the whole runs."""
+        return cls(label, settings, {seed: _read_cost(folder, target) for seed, folder in runs.items()})
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The variant with the least extra carbon, on the seeds that all variants have."""
+
+    sentence: str
+    settings: dict[str, Any] | None = None  # None if no variant reached the target
+    beyond_noise: bool = False
+    rival: dict[str, Any] | None = None  # the next cheapest, or else the first that the seeds do not tell from it
+    saving: float | None = None  # a share of the rival's carbon
+    saving_range: list[float] | None = None  # with 95% confidence; None for one seed
+    wins: float | None = None  # the share of the coefficients' draws in which it emits least
+
+
+def judge(candidates: Sequence[Candidate], target: float | None = None) -> Verdict | None:
+    """None if there is nothing to compare. A variant competes only if it reached the target under every seed."""
+    seeds = sorted(set.intersection(*(set(each.costs) for each in candidates))) if len(candidates) > 1 else []
+    if not seeds:
+        return None
+    costs = [[cost for seed in seeds if (cost := each.costs[seed])] for each in candidates]
+    complete = [pair for pair in zip(candidates, costs, strict=True) if len(pair[1]) == len(seeds)]
+    if target is None:
+        return _rank(complete, "Over the whole run")
+    goal, every = formats.target(target), " under every seed" * (len(seeds) > 1)
+    if not complete:
+        return Verdict(f"No variant reached {goal}{every}.")
+    if len(complete) == 1:
+        return Verdict(f"Only {complete[0][0]} reached {goal}{every}.", complete[0][0].settings)
+    verdict = _rank(complete, f"To reach {goal}")
+    short = [str(each) for each, own in zip(candidates, costs, strict=True) if len(own) < len(seeds)]
+    missed = f" It was not reached{every} by {', '.join(short[:5])}{' and others' * (len(short) > 5)}." * bool(short)
+    return replace(verdict, sentence=verdict.sentence + missed)
+
+
+def counting_rules(description: Description) -> tuple[str, int]:
+    """Totals can be compared if their runs agree in these: the accounting, and the release that began the run."""
+    return description.accounting, description.format
+
+
+def _rank(variants: list[tuple[Candidate, list[Cost]]], scope: str) -> Verdict:
+    ranked = sorted(variants, key=lambda variant: _mean_grams(variant[1]))
+    (best, own), rivals = ranked[0], ranked[1:]
+    intervals = [_saving_interval(own, theirs) for _, theirs in rivals]
+    unclear = next((index for index, bounds in enumerate(intervals) if not bounds or bounds[0] <= 0), None)
+    (rival, theirs), bounds = rivals[unclear or 0], intervals[unclear or 0]
+    saving = _saving(_mean_grams(own), _mean_grams(theirs))
+    draws = [sum(total_draws(cost.origins, cost.coefficients) for cost in costs) for _, costs in ranked]
+    wins = win_share(draws[0], draws)
+    verdict = Verdict("", best.settings, False, rival.settings, saving, bounds, wins)
+    if not saving:
+        return replace(verdict, sentence=f"{scope}, {best} and {rival} are cheapest, and emit the same.")
+
+    finding = f"{scope}, {best} is cheapest on average: {saving:.1%} less carbon than {rival}."
+    on_draws = f"it is lowest in {math.floor(100 * wins)}% of the coefficients' draws"
+    if len({cost.rules for _, costs in ranked for cost in costs}) > 1:
+        return replace(verdict, sentence=f"{finding} That shows nothing, since they are not counted alike.")
+    if bounds is None:
+        return replace(verdict, sentence=f"{finding} One seed cannot tell that from noise; add --seeds 3.")
+    on_seeds = f"{len(own)} paired seeds put the saving at {bounds[0]:.1%} to {bounds[1]:.1%} (95% confidence)"
+    clear = unclear is None and wins >= CLEAR_WIN
+    sentence = f"{finding} That is {'beyond' if clear else 'within'} noise: {on_seeds}, and {on_draws}."
+    return replace(verdict, sentence=sentence, beyond_noise=clear)
+
+
+def _mean_grams(costs: list[Cost]) -> float:
+    return fmean(cost.grams for cost in costs)
+
+
+def _saving(grams: float, rival_grams: float) -> float:
+    """From -1 to 1. A tie is 0."""
+    tied = math.isclose(grams, rival_grams, rel_tol=_TIE)
+    return 0.0 if tied else (rival_grams - grams) / max(abs(grams), abs(rival_grams))
+
+
+def _saving_interval(own: list[Cost], theirs: list[Cost]) -> list[float] | None:
+    """Student's, for the mean of the seeds' savings."""
+    from scipy.special import stdtrit
+
+    savings = [_saving(one.grams, other.grams) for one, other in zip(own, theirs, strict=True)]
+    if len(savings) < 2:
+        return None
+    margin = float(stdtrit(len(savings) - 1, (1 + _CONFIDENCE) / 2)) * stdev(savings) / math.sqrt(len(savings))
+    return [max(-1.0, fmean(savings) - margin), min(1.0, fmean(savings) + margin)]
+
+
+def _read_cost(folder: Path, target: float | None) -> Cost | None:
+    with Record.open(folder) as record:
+        end = math.inf
+        if target is not None:
+            reaching = (r.round for r in record.rounds() if r.accuracy is not None and r.accuracy >= target)
+            if (first := next(reaching, None)) is None:
+                return None
+            end = first + 1
+        origins, description = record.totals_by_origin(end), record.description()
+    extra = [origin for origin in origins if origin.boundary == "extra"]
+    return Cost(extra, description.coefficient_table(), counting_rules(description))
