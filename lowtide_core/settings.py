@@ -27,14 +27,26 @@ TomlTable: TypeAlias = dict[str, Any]
 _TYPE_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 _TYPE_NAMES |= {date: "a date", datetime: "a time"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_DEEPEST_KEY, _MOST_ENTRIES = 32, 100_000
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_DEEPEST_KEY}}}""")
+
+
+def parse_toml(text: str) -> TomlTable:
+    """Raises ValueError. tomllib's memory grows with the square of a key's depth, and by 1 kB for each table."""
+    if _DEEP_KEY.search(text):
+        raise ValueError(f"a key is nested more than {_DEEPEST_KEY} levels deep")
+    if sum(map(text.count, ".,=[{")) > _MOST_ENTRIES:
+        raise ValueError(f"it has more than {_MOST_ENTRIES} keys and values")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def read_toml(path: Path, limit_bytes: int = MAX_SETTINGS_BYTES) -> TomlTable:
     text = decode_text(read_bytes(path, limit_bytes), path)
     try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise Refused(f"{path} is not valid TOML: it is nested too deeply.") from None
+        return parse_toml(text)
     except ValueError as error:
         found = re.search(r"\(at line (\d+),", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else ""
@@ -67,6 +79,8 @@ def as_table(settings: Any) -> TomlTable:
         return dict(json.loads(json.dumps(plain, default=lambda value: getattr(value, "item", value.__str__)())))
     except RecursionError:
         raise Refused("The settings are nested too deeply.") from None
+    except ValueError as error:  # such as a number of thousands of digits
+        raise Refused(f"A setting cannot be used: {str(error).partition(';')[0]}.") from None
 
 
 def merged(table: TomlTable, changes: TomlTable) -> TomlTable:

@@ -1,6 +1,5 @@
 """Reads an experiment from its file and from `--set`."""
 
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from lowtide.config.defaults import resolve
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import anchor_paths
-from lowtide_core.settings import TomlTable, as_table, merged, read_toml
+from lowtide_core.settings import TomlTable, as_table, merged, parse_toml, read_toml
 
 _SHIPPED = Path(__file__).parents[1] / "experiments"
 
@@ -46,8 +45,8 @@ def parse_value(text: str) -> Any:
     """A TOML value. A bare word is a string, also in a list, since shells strip quotes."""
     text = text.strip()
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (RecursionError, ValueError):
+        return parse_toml(f"value = {text}")["value"]
+    except ValueError:
         if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
             return [parse_value(part) for part in text[1:-1].split(",") if part.strip()]
         return text

@@ -157,8 +157,9 @@ class LiveSignal:
         keeper = self._own_keeper()
         if not keeper.running:
             keeper.running = True
-            threading.Thread(target=_keep_fresh, args=(weakref.ref(self), keeper.alarm), daemon=True).start()
-        elif self._is_due(self._view.held):
+            wait_s = min(self._view.held.due_at - self._now(), DAY_S)
+            threading.Thread(target=_keep_fresh, args=(weakref.ref(self), keeper.alarm, wait_s), daemon=True).start()
+        if self._is_due(self._view.held):
             keeper.alarm.set()  # the thread's timer stands still while the machine is suspended
         try:
             return series.mean(start, end)
@@ -166,14 +167,16 @@ class LiveSignal:
             raise Uncovered(f"{error} {self._view.held.problem}".strip()) from None
 
 
-def _keep_fresh(reference: "weakref.ref[LiveSignal]", alarm: threading.Event) -> None:
-    while (signal := reference()) is not None:
+def _keep_fresh(reference: "weakref.ref[LiveSignal]", alarm: threading.Event, wait_s: float) -> None:
+    while True:
+        alarm.wait(wait_s)
+        alarm.clear()
+        if (signal := reference()) is None:
+            return
         wait_s = _RETRY.first_s
         with contextlib.suppress(Refused):  # the signal's stale flag now says so
             wait_s = signal.refresh()
         del signal  # so that the thread ends once nobody else holds it
-        alarm.wait(wait_s)
-        alarm.clear()
 
 
 def _merged(old: Periods, new: Iterable[Series | None], now: float) -> Periods:

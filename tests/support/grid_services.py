@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import threading
+import uuid
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -27,10 +28,10 @@ class GridServices:
     """Electricity Maps: 300 then, 310 forecast. NESO: 120 and 130. WattTime: 1000 and 900 lb/MWh."""
 
     def __init__(self, now):
-        self.now, self.requests, self.logins = now, [], 0
+        self.now, self.requests = now, []
         self.failure = None  # (status, body, headers), given to every request
         self.refused_paths = set()
-        self.bearer = None
+        self.logins = {}  # each of WattTime's tokens, with its expiry. A new one leaves the others valid
         self.open = threading.Event()  # requests hang while it is clear
         self.open.set()
 
@@ -69,10 +70,9 @@ class GridServices:
         if parts == ["login"]:
             if headers["Authorization"] != "Basic " + base64.b64encode(f"lab:{PASSWORD}".encode()).decode():
                 return 403, "<html><h1>403 Forbidden</h1></html>"
-            self.logins += 1
-            self.bearer = f"wt-s3cr3t-bearer-{self.logins}"
-            return 200, {"token": self.bearer}
-        if headers["Authorization"] != f"Bearer {self.bearer}":
+            self.logins[token := f"wt-s3cr3t-{uuid.uuid4()}"] = self.now() + 1800
+            return 200, {"token": token}
+        if self.logins.get(headers["Authorization"].removeprefix("Bearer "), 0) <= self.now():
             return 401, {"error": "Jwt is expired"}
         meta = {"region": query["region"], "signal_type": query["signal_type"], "units": "lbs_co2_per_mwh"}
         if parts[1] == "forecast":

@@ -41,14 +41,13 @@ class WattTime(Service):
 
     def _get(self, path: str, **query: str | int) -> Readings:
         query |= {"region": self._region, "signal_type": "co2_moer" if self.info.marginal else "co2_aoer"}
-        had_token = bool(self._token)
-        if not had_token:
-            self._token = self._log_in()
+        old_token = self._token  # read once: the refreshing thread may replace it
+        self._token = token = old_token or self._log_in()
         try:
-            url, bearer = f"{self.url}/v3/{path}", {"Authorization": f"Bearer {self._token}"}
+            url, bearer = f"{self.url}/v3/{path}", {"Authorization": f"Bearer {token}"}
             readings = get(self.title, url, lambda reply: self.read(reply, self._region), query, bearer)
         except Rejected as error:
-            if error.status != 401 or not had_token:
+            if error.status != 401 or not old_token:
                 raise
             self._token = ""  # it lasts half an hour
             return self._get(path, **query)

@@ -3,6 +3,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -97,10 +98,24 @@ def test_watttime_logs_in_again_only_when_its_token_has_expired(connect, service
     signal = connect("watttime:CAISO_NORTH")
     clock.time += 600
     signal.refresh()
-    assert services.logins == 1
-    services.bearer, clock.time = "another", clock.time + 600
+    assert len(services.logins) == 1
+    clock.time += 1800
     signal.refresh()
-    assert (services.logins, signal.stale) == (2, "")
+    assert (len(services.logins), signal.stale) == (2, "")
+
+
+def test_a_login_by_another_process_between_two_requests_harms_neither(services):
+    mine, other = (open_service("watttime:CAISO_NORTH") for _ in range(2))
+    log_in = mine._log_in
+    mine._log_in = lambda: (log_in(), other.latest(NOON))[0]
+    assert mine.between(NOON - HOUR, NOON).actuals.values[0] == pytest.approx(453.59237)
+
+
+def test_a_look_up_of_fresh_values_starts_no_refresh(connect, monkeypatch):
+    signal, refreshed = connect("neso"), threading.Event()
+    monkeypatch.setattr(LiveSignal, "refresh", lambda _: refreshed.set() or HOUR)
+    signal.actual(NOON, NOON)
+    assert not refreshed.wait(0.1)
 
 
 @pytest.mark.parametrize("source", SOURCES)
