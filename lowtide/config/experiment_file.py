@@ -1,14 +1,16 @@
 """Reads an experiment from its file and from `--set`."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from lowtide.config.defaults import resolve
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import anchor_paths
-from lowtide_core.settings import TomlTable, as_table, merged, parse_toml, read_toml
+from lowtide_core.grid.clock import Duration, parse_duration
+from lowtide_core.settings import TomlTable, as_table, keys_of, merged, parse_toml, read_toml
 
 _SHIPPED = Path(__file__).parents[1] / "experiments"
 
@@ -29,6 +31,7 @@ def read_settings(source: str | Path | None, settings: Mapping[str, Any] | None 
         for key in reversed(dotted.split(".")):
             value = {key: value}
         table = merged(table, anchor_paths(as_table(value), Experiment, Path.cwd()))
+    _check_sizes(table, "", dict(keys_of(Experiment)))
     return table
 
 
@@ -59,3 +62,22 @@ def _read(path: Path) -> TomlTable:
         hint = "" if path.suffix else suggestion(path.name, shipped_experiments())
         raise Refused(f"There is no experiment file '{path}'. {hint}".strip())
     return anchor_paths(as_table(read_toml(path)), Experiment, path.resolve().parent)
+
+
+def _check_sizes(value: Any, key: str, kinds: Mapping[str, Any]) -> None:
+    """One bound for every number and duration, so that none overflows later. Each setting has its own range too."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if (inner := f"{key}.{name}" if key else name) in kinds and inner != "seed":
+                _check_sizes(item, inner, kinds)
+    elif isinstance(value, list):
+        for item in value:
+            _check_sizes(item, key, kinds)
+    elif isinstance(value, int | float):
+        sound = value == 0 or 1e-30 <= abs(value) <= 1e9
+        require(sound, f"{key} is {str(value)[:40]}, but should be 0 or a number from 1e-30 to 1e9 in size.")
+    elif isinstance(value, str) and Duration in (kinds[key], *get_args(kinds[key])):
+        sound = True
+        with contextlib.suppress(Refused):  # its section reports a misspelt one
+            sound = 1e-3 <= parse_duration(value) <= 1e9
+        require(sound, f"{key} is {value[:40]!r}, but should be from a millisecond to 30 years.")

@@ -1,6 +1,5 @@
 """Named arrays as msgpack with raw little-endian data."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -32,8 +31,8 @@ def unpack_arrays(packed: Blob) -> Tensors:
     arrays: Tensors = {}
     for name, array in records.unpack(packed, dict[str, _Array]).items():
         try:
-            if math.prod(array.shape) * np.dtype(array.dtype).itemsize != len(array.data):
-                raise ValueError("the sizes differ")
+            if min(array.shape, default=0) < 0:  # which reshape would fill in
+                raise ValueError("a negative size")
             arrays[name] = np.frombuffer(array.data, array.dtype).reshape(array.shape)
         except ValueError as error:
             raise Malformed(f"the array '{name}' does not fit its shape") from error

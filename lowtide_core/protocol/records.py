@@ -91,7 +91,7 @@ def pack(record: object) -> bytes:
 def parse(packed: Blob) -> Any:
     try:
         return msgpack.unpackb(packed)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, MemoryError, msgpack.UnpackException) as error:
         raise Malformed(f"not msgpack ({type(error).__name__})") from error
 
 

@@ -1,7 +1,6 @@
 """Opens a carbon signal from the words that users give for one. docs/guides/grids.md describes them."""
 
 import contextlib
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +33,7 @@ def open_signal(source: str | float, basis: Basis | None = None) -> Signal:
     parsed = SignalSpec.parse(str(source))
     if (number := _number(parsed.name)) is not None:
         parsed.allow_only(kind="a constant")
-        require(math.isfinite(number) and number >= 0, f"A constant grid is 0 g/kWh or more, not {source}.")
+        require(0 <= number <= 1e9, f"A constant grid is 0 g/kWh or more, and a billion at most, not {source}.")
         return Constant(number)
     parsed = parsed.on_basis(basis)
     signal: Signal

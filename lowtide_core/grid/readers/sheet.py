@@ -86,7 +86,7 @@ class Sheet:
         require(columns, f"{file} has no column of numbers.")
         require(
             len(columns) == 1,
-            f"{file} has several columns that could be meant: {', '.join(names)}. Name one: '{file}#{names[0]}'.",
+            f"{file} has several columns that could be meant: {', '.join(names[:40])}. Name one: '{file}#{names[0]}'.",
         )
         return columns[0]
 

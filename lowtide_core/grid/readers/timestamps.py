@@ -158,7 +158,7 @@ def _read_all(texts: Sequence[str], day_first: bool) -> list[datetime]:
     for index, text in enumerate(texts):
         try:
             moment = _read(text, day_first)
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             raise BadCell(index, "is not a date and time. Write it like 2024-01-31T15:00Z.") from None
         if not 1970 <= moment.year < 3000:
             raise BadCell(index, "is not between the years 1970 and 2999.")

@@ -124,7 +124,7 @@ def test_a_carbon_budget_is_never_overrun(tmp_path, mode, share):
 
 def test_a_diverging_experiment_fails_with_the_cure(tmp_path):
     with pytest.raises(Failed, match="learning_rate"):
-        run_tiny(tmp_path, {"training.learning_rate": 1e30})
+        run_tiny(tmp_path, {"training.learning_rate": 1e9})
 
 
 def test_a_users_model_with_batch_norm_and_a_frozen_layer(tmp_path):

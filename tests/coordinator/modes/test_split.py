@@ -196,7 +196,10 @@ def test_a_carbon_budget_is_kept(tmp_path):
 
 def test_a_diverging_training_fails_the_run_with_the_cure(tmp_path):
     with pytest.raises(Failed, match=r"lower training\.learning_rate"):
-        run_tiny(tmp_path, SPLIT | {"model.name": "lenet", "split.cut": 1, "training.learning_rate": 1e20})
+        run_tiny(
+            tmp_path,
+            SPLIT | {"model.name": "cnn", "split.cut": 1, "training.learning_rate": 1e9, "training.batch_size": 2},
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
+import re
 from datetime import date
 
 import pytest
 
 from lowtide.config.experiment_file import load_experiment, parse_settings
+from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_core.errors import Refused
 from lowtide_core.runtime.policy import REPLAY
+from lowtide_core.settings import keys_of
 from tests.support import sample, tiny
 
 
@@ -59,6 +62,43 @@ def test_a_bad_setting_is_refused_with_its_cause(setting, message):
     with pytest.raises(Refused) as refusal:
         load_experiment(None, parse_settings([setting]))
     assert message in str(refusal.value)
+
+
+NUMBERS = [
+    key for key, kind in keys_of(Experiment) if re.search(r"\b(int|float)\b", str(kind)) and "dict" not in str(kind)
+]
+
+
+@pytest.mark.parametrize(
+    "absurd", ["1e30", "-1e30", str(2**63), "nan", "inf", "1e-320", "0x" + "f" * 9999], ids=range(7)
+)
+def test_every_numeric_setting_refuses_an_absurd_number(absurd):
+    assert "training.learning_rate" in NUMBERS
+    for key in NUMBERS:
+        with pytest.raises(Refused, match=f"{key}|digits"):
+            load_experiment(None, parse_settings([f"{key}={absurd}"]))
+
+
+@pytest.mark.parametrize("setting", ["clock.round=0.0000000000000001s", f"timing.deadline={'9' * 400}s"], ids=range(2))
+def test_an_absurd_duration_is_refused(setting):
+    with pytest.raises(Refused, match="from a millisecond to 30 years"):
+        load_experiment(None, parse_settings([setting]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a" + ".a" * 5000 + "=1",
+        "[a" + ' . "a"' * 5000 + "]",
+        "x={a" + ".'.'" * 5000 + "=1}",
+        "".join(f"[a{n}{'.a' * 20}]\n" for n in range(6000)),
+    ],
+    ids=range(4),
+)
+def test_keys_that_would_fill_the_memory_are_refused_before_they_are_parsed(tmp_path, text):
+    (path := tmp_path / "deep.toml").write_text(text)
+    with pytest.raises(Refused, match=r"nested more than|more than 100000 keys"):
+        load_experiment(path)
 
 
 @pytest.mark.parametrize(

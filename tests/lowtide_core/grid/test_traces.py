@@ -91,6 +91,8 @@ def test_times_without_a_zone_are_refused_until_it_is_given(trace, lines):
         (["time,value", "2024-01-01,299,58", "2024-01-02,301,5"], "line 2.*more cells"),
         (["time,value", *rows(), "2024-01-13T22:00Z,311"], "line 6.*second value.*line 2"),
         (["time,value", *rows(), "2024-02-30T00:00Z,311"], "line 6.*not a date"),
+        (["time,value", *rows(), f"2024-02-01 09:{'9' * 40},311"], "line 6.*not a date"),
+        (["UTC" + ",x" * 5000, *["2024-01-01,5"] * 5000], "far fewer cells"),
         (["time,value", "2024-01-1x 00:00,311", *rows()], "line 2.*not a date"),
         (["time,value", *rows(), "2024-02-01T00:00Z,about 5"], "line 6.*not a number"),
         (["time,value", *rows(), "2024-02-01T00:00Z,-9999"], "line 6.*out of range"),

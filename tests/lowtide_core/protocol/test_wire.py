@@ -94,10 +94,14 @@ def test_arrays_survive_in_any_byte_order(array):
     np.testing.assert_array_equal(unpack_arrays(pack_arrays({"x": array.T}))["x"], array.T)
 
 
-@pytest.mark.parametrize("array", [{"dtype": "|O", "shape": [1]}, {"dtype": "<f8", "shape": [10**9, 10**9]}])
-def test_an_array_that_lies_about_itself_is_refused(array):
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("|O", [1]), ("<f8", [10**9, 10**9]), ("<f8", [-1]), ("<f8", [2**62] * 200_000)],  # that product takes minutes
+    ids=range(4),
+)
+def test_an_array_that_lies_about_itself_is_refused(dtype, shape):
     with pytest.raises(Malformed):
-        unpack_arrays(msgpack.packb({"x": array | {"data": bytes(8)}}))
+        unpack_arrays(msgpack.packb({"x": {"dtype": dtype, "shape": shape, "data": bytes(8)}}))
 
 
 @pytest.mark.parametrize("name", ["", "a/b", "+", "#", "$SYS", "coordinator", "a b", "..", "x" * 65, "a\n"])
