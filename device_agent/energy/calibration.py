@@ -1,14 +1,14 @@
 """Learns a device's idle power, and the power of work too short for its meter, from the run itself."""
 
 from itertools import pairwise, starmap
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from device_agent.energy.tally import Mark, Stretch, Tally
 
 QUIET_S = 30.0  # the shortest stretch that tells the idle power, unless that is steady
 
 _STEADY_S = (2.0, 5.0)  # the least and the most that a meter's window can ask of a steady baseline
-_STEADY = 1.005  # its highest power over its lowest
+_STEADY = 0.004  # its standard error, as a share, if each second tells something new
 _GLANCES_S = (0.2, 0.27, 0.23, 0.3)  # unequal, or a counter's equal steps could pass for a steady power
 _GLANCE_S = fmean(_GLANCES_S)
 _QUIET_STRETCHES = 16
@@ -37,14 +37,15 @@ class Baseline:
     def pause_s(self) -> float:
         """0 once it is long enough."""
         watts = [glance.joules_without_traffic / glance.seconds for glance in self._glances() if glance.watched]
-        steady = not watts or 0 < max(watts) <= _STEADY * min(watts)
-        enough = _GLANCE_S * (len(self._marks) - 1) >= (self._least_s if steady else QUIET_S)
+        seconds = _GLANCE_S * (len(self._marks) - 1)
+        steady = not watts or pstdev(watts) < _STEADY * fmean(watts) * seconds**0.5
+        enough = seconds >= (self._least_s if steady else QUIET_S)
         return 0.0 if enough else _GLANCES_S[self._glanced % len(_GLANCES_S)]
 
     def note(self, mark: Mark) -> None:
         """It begins afresh while the radio is still up from joining, whose energy is only modelled."""
         glance, self._glanced = Stretch(self._marks[-1], mark), self._glanced + 1
-        if glance.traffic_joules > (_STEADY - 1) * glance.fine_joules and _GLANCE_S * self._glanced < QUIET_S:
+        if glance.traffic_joules > _STEADY * glance.fine_joules and _GLANCE_S * self._glanced < QUIET_S:
             self._marks.clear()
         self._marks.append(mark)
 

@@ -143,6 +143,7 @@ class Reconciler:
 
     def _measure_baseline(self, counter: EnergyCounter) -> Coroutine[None]:
         assert self._tally.latest is not None
+        self._machine.notify("Resting, so that the meter can read the idle power. That takes a minute at most.")
         baseline = Baseline(self._tally.latest, self._meter.shortest_s)
         while pause_s := baseline.pause_s():
             if (yield from wait_until(self._changed, lambda: self._on_closed, self._machine.port.now + pause_s)):

@@ -30,4 +30,4 @@ def profile_run(
     if as_json:
         print(json.dumps({"profiles": {name: str(path) for name, path in paths.items()}, "skipped": skipped}))
     else:
-        print(f"Wrote {len(paths)} profiles. For [fleet]:\nprofiles = {json.dumps(list(map(str, whole)))}")
+        print(f"Wrote {len(paths)} profile(s). For [fleet]:\nprofiles = {json.dumps(list(map(str, whole)))}")
