@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from device_agent.config.from_join_file import open_device
+from device_agent.config.join_file import read_join_file
 from device_agent.energy.metered import open_estimator
 from device_agent.runtime.state import AgentState
 from lowtide.cli.run_profiles import profiles_of_run
@@ -12,6 +14,7 @@ from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.errors import Refused
 from lowtide_core.protocol import records
 from lowtide_profiles.library import load_profile
+from tests.support.lan import make_testbed
 from tests.support.meters import tasmota_plug
 from tests.support.simulation import Faults
 from tests.support.whole_device import (
@@ -174,13 +177,16 @@ def test_a_profile_from_a_run_has_the_idle_power_that_the_meter_read(tmp_path, s
         assert cost.joules / cost.seconds == pytest.approx(3.9, rel=0.01)
 
 
-def test_a_shelf_needs_a_whole_device_meter_and_a_profile(tmp_path, monkeypatch):
+def test_a_shelf_needs_a_whole_device_meter_a_profile_and_a_lead_that_shares(tmp_path, monkeypatch):
     with pytest.raises(Refused, match="does not see whole devices"):
         open_estimator("cpu-time,shelf=lead", None, "pi", tmp_path)
     with tasmota_plug(monkeypatch, 7.5) as words:
         assert open_estimator(f"{words},shelf=member", load_profile("pixel-5"), "pi", tmp_path).whole_meter
         with pytest.raises(Refused, match="Name a profile"):
             open_estimator(f"{words},shelf=lead", None, "pi", tmp_path)
+        make_testbed(tmp_path, "pi", meter=f"{words},shelf=lead", profile="pixel-5")
+        with pytest.raises(Refused, match="must share its details"):
+            open_device(read_join_file(tmp_path / "pi.join"), tmp_path)
 
 
 def test_a_state_that_was_stored_without_a_tally_carries_on(tmp_path):

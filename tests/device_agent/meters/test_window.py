@@ -91,3 +91,13 @@ def test_locks_leave_one_file_however_many_there_were(tmp_path, monkeypatch):
         holder.release()
         assert other.is_free()
     assert len(list(tmp_path.iterdir())) <= 1
+
+
+def test_an_idle_power_above_that_of_the_work_is_read_again():
+    meter = SteadyMeter(Place(clock=(clock := Clock())))
+    meter.scope, meter.seen_idle_watts = "cpu", 9.0  # as if read while another program was at work
+
+    def work():
+        clock.now += 10
+
+    assert [measure(meter, work).as_recorded("physical").joules for _ in range(2)] == [0, (5 - 2) * 10]
