@@ -115,8 +115,8 @@ class LiveSignal:
             found = self.service.latest(now)
         except Unavailable as error:
             self._back_off(str(error), error.retry_after_s)
-        except Refused as error:
-            self._back_off(str(error), None)
+        except Exception as error:  # the text of an unforeseen one may hold a secret
+            self._back_off(str(error) if isinstance(error, Refused) else f"{type(error).__name__} in a request.", None)
             raise
         else:
             actuals = _merged(held.actuals, (readings.actuals for readings in found), now)
@@ -174,7 +174,7 @@ def _keep_fresh(reference: "weakref.ref[LiveSignal]", alarm: threading.Event, wa
         if (signal := reference()) is None:
             return
         wait_s = _RETRY.first_s
-        with contextlib.suppress(Refused):  # the signal's stale flag now says so
+        with contextlib.suppress(Exception):  # the signal's stale flag now says so
             wait_s = signal.refresh()
         del signal  # so that the thread ends once nobody else holds it
 

@@ -64,10 +64,11 @@ class Dump:
                 f"Its rows have a layout that Lowtide does not know: {row[:120]!r}. "
                 "Save the checkin form instead, with `adb shell dumpsys batterystats -c`."
             )
+        shown = "no time" if self.on_battery_s is None else f"{self.on_battery_s:g} s"
         require(
-            self.charges or not self.on_battery_s,
-            f"It shows {self.on_battery_s or 0:g} s on battery, but no app's charge under '{_SECTION}'. The file "
-            "may be cut short, or the phone may lack a power profile. Save the whole dump, or use another meter.",
+            self.charges or self.on_battery_s == 0,
+            f"It states {shown} on battery, but no app's charge. The file may be cut short or edited, or the phone "
+            "may lack a power profile. Save the whole dump, as adb prints it.",
         )
         require(
             self.charges,

@@ -83,7 +83,8 @@ class Sheet:
 
     def only(self, columns: Sequence[int]) -> int:
         file, names = self.table.file, [self.name(column) for column in columns]
-        require(columns, f"{file} has no column of numbers.")
+        row = self.table.rows[0]
+        require(columns, f"{file} has no column of plain numbers. Line {row.line} has {list(row.cells[:9])}.")
         require(
             len(columns) == 1,
             f"{file} has several columns that could be meant: {', '.join(names[:40])}. Name one: '{file}#{names[0]}'.",

@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.readers.numbers import is_number_cell
@@ -23,6 +23,7 @@ _LABEL = re.compile(r"(?i):$|^time ?zone$")  # of a detail above the table
 _LONGEST_NAME = 300  # characters, past which a column's name or a remark is cut
 _EXAMPLE = "A trace is a CSV file with rows like 2024-01-31T15:00Z,312.5."
 
+_CellTest: TypeAlias = Callable[[str], bool]
 HOUR_NAME = re.compile(r"((start|end) )?(hour|hr|he|hb)( ?(end|ending|start|starting|beginning|of day))?( [a-z]{2,4})?")
 
 
@@ -81,6 +82,7 @@ def read_table(file: str, text: str, year: int | None = None) -> CsvTable:
         _with_times(file, text, heads, is_written_time)
         or _with_date_parts(file, text, heads, year)
         or _with_times(file, text, heads, is_counted_time)
+        or _with_times(file, text, heads, is_written_time, is_value=lambda _: True)  # the first values may be empty
     )
     if table is None:
         _refuse_dateless(file, max(heads.values(), key=lambda rows: sum(len(row.cells) for row in rows)))
@@ -102,8 +104,10 @@ def _json_as_csv(file: str, text: str) -> str:
     return out.getvalue()
 
 
-def _with_times(file: str, text: str, heads: dict[str, list[Row]], is_time: Callable[[str], bool]) -> CsvTable | None:
-    found = {separator: _timed_rows(rows, is_time) for separator, rows in heads.items()}
+def _with_times(
+    file: str, text: str, heads: dict[str, list[Row]], is_time: _CellTest, is_value: _CellTest = is_number_cell
+) -> CsvTable | None:
+    found = {separator: _timed_rows(rows, is_time, is_value) for separator, rows in heads.items()}
     separator = max(found, key=lambda separator: found[separator].total())
     if not found[separator]:
         return None
@@ -165,17 +169,17 @@ def _rows(file: str, text: str, separator: str) -> Iterator[Row]:
         raise Refused(f"{file}, line {reader.line_num}: {error}. Is a quotation mark left open?") from None
 
 
-def _timed_rows(rows: list[Row], is_time: Callable[[str], bool]) -> Counter[int]:
-    """How many have a number beside their first time, by that time's column."""
+def _timed_rows(rows: list[Row], is_time: _CellTest, is_value: _CellTest) -> Counter[int]:
+    """How many have a value beside their first time, by that time's column."""
     counts: Counter[int] = Counter()
     for _, cells in rows:
         column = next((index for index, cell in enumerate(cells) if is_time(cell)), None)
-        if column is not None and any(map(is_number_cell, cells[:column] + cells[column + 1 :])):
+        if column is not None and any(map(is_value, cells[:column] + cells[column + 1 :])):
             counts[column] += 1
     return counts
 
 
-def _cut_out(file: str, separator: str, rows: list[Row], anchor: int, is_time: Callable[[str], bool]) -> CsvTable:
+def _cut_out(file: str, separator: str, rows: list[Row], anchor: int, is_time: _CellTest) -> CsvTable:
     def cell(row: Row) -> str:
         return row.cells[anchor] if anchor < len(row.cells) else ""
 

@@ -20,7 +20,7 @@ _OFFSET = r"(?:z|utc|gmt|(?:utc|gmt)? ?[+-]\d\d?(?::?\d\d)?)"
 _PART = r"(?:\d{1,4}|(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*)"
 # dateutil would make a date of almost anything, so a cell must have a whole one, and after it only a time.
 _STAMP = re.compile(
-    rf"(?:[a-z]{{3,9}},? )??(?P<date>(?P<first>{_PART})(?P<mark>[-/. ]) ?{_PART}[a-z]*[-/., ] ?\d{{1,4}})"
+    rf"(?:[a-z]{{3,9}},? )??(?P<date>(?P<first>{_PART})(?P<mark>[-/. ]) ?(?!\d{{3}}){_PART}[a-z]*[-/., ] ?\d{{1,4}})"
     rf"(?:(?:t|,? +)(?P<time>\d\d?(?:[:.,]\d+)* ?(?:[ap]m)?) ?(?P<offset>{_OFFSET})?)?"
 )
 _COMPACT = re.compile(r"(?:19|20)\d{6}[T: ]\d{4}.*")  # PVGIS writes 20200514:0910

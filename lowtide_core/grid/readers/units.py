@@ -26,10 +26,10 @@ _PREFIXES = {"": 1.0, "k": 1e3, "g": 1e9, "u": 1e-6, "\N{GREEK SMALL LETTER MU}"
 _PREFIXES |= {"micro": 1e-6, "milli": 1e-3, "kilo": 1e3, "mega": 1e6, "giga": 1e9}
 _WATTS = re.compile(
     r"(?:(?<![^\W\d_])|(?<=[a-z])(?=[KMG])|(?<=[a-jln-tv-z])(?=W))"  # a word's start, also in camel case
-    r"(?i:(?P<prefix>[kmgu\N{GREEK SMALL LETTER MU}]?)w(?P<h>[ \N{MIDDLE DOT}]?h)?"
+    r"(?i:(?P<prefix>[kmgu\N{GREEK SMALL LETTER MU}]?)(?:(?<=[km])[ _])?w(?P<h>[ \N{MIDDLE DOT}]?h)?"
     r"|(?P<word>micro|milli|kilo|mega|giga|)watts?(?P<hours>[ _-]?hours?)?)(?:ac|dc)?(?![^\W\d_])"
 )
-_PER = re.compile(r"(?:/|(?<![a-z])per)[ _]?$", re.IGNORECASE)
+_PER = re.compile(r"(?:(?<!energy)(?<!energy )/|(?<![a-z])per)[ _]?$", re.IGNORECASE)
 _PER_SOMETHING = re.compile(r"[ _]?(?:/|per(?![ _](?:period|interval))|m\^?[-\N{MINUS SIGN}]?2)", re.IGNORECASE)
 
 
@@ -50,6 +50,8 @@ def stated_factor(name: str) -> float | None:
 
 def mentions_unit(name: str) -> bool:
     """Whether it has any unit of mass, power or energy, or is a rate."""
+    if re.fullmatch(r"[A-Z][A-VX-Z](-[A-Z\d]+)*", name):  # a zone, such as GR or US-MT
+        return False
     return bool(_ANY_UNIT.search(_unit_words(name)) or re.search(r"[(\[]W[)\]]", name))
 
 
@@ -66,11 +68,12 @@ def power_unit(name: str) -> PowerUnit | None:
     for match in _WATTS.finditer(name):
         prefix = (match["prefix"] or match["word"] or "").lower()
         factor = {"mW": 1e-3, "MW": 1e6}.get(match[0][:2]) if prefix == "m" else _PREFIXES.get(prefix)
-        is_ratio = _PER.search(name[: match.start()]) or _PER_SOMETHING.match(name, match.end())
-        found.append(PowerUnit(match[0], factor, bool(match["h"] or match["hours"]), bool(is_ratio)))
+        is_energy = bool(match["h"] or match["hours"])
+        is_ratio = (is_energy and _PER.search(name[: match.start()])) or _PER_SOMETHING.match(name, match.end())
+        found.append(PowerUnit(match[0], factor, is_energy, bool(is_ratio)))
     return max(reversed(found), key=lambda unit: unit.is_ratio, default=None)
 
 
 def _unit_words(name: str) -> str:
     spaced = re.sub(r"(?<=[a-z\d])(?=Kg|Lb|Gram|Pound|Ton|G(?:CO2|Per))", " ", name)
-    return re.sub(r"(?<=watt) (?=hour)|(?<=\b[kmg]w) (?=h\b)", "", words(spaced))
+    return re.sub(r"(?<=watt) (?=hour)|(?<=\b[kmg]w) (?=h\b)|(?<=\b[km]) (?=wh?\b)", "", words(spaced))

@@ -188,6 +188,15 @@ def test_a_look_up_does_not_wait_for_a_service_that_hangs(connect, services, clo
     eventually(lambda: signal.actual(NOON + HOUR, NOON + HOUR) == 120)
 
 
+def test_an_unforeseen_error_marks_the_signal_stale_and_does_not_end_its_refreshing(connect, clock):
+    signal = connect("neso")
+    signal.service.latest = lambda now: 1 / 0
+    clock.time += HOUR
+    eventually(lambda: signal.actual(NOON, NOON) and "ZeroDivisionError" in signal.stale)
+    del signal.service.latest
+    refreshes_by_itself(signal, clock)
+
+
 def refreshes_by_itself(signal, clock):
     clock.time += 3 * HOUR
     eventually(lambda: signal.actual(NOON, NOON) and not signal.stale)
