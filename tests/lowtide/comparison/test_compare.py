@@ -136,6 +136,14 @@ def test_more_seeds_join_the_same_default_folder(tmp_path, monkeypatch):
     assert [row.seeds for row in two.rows] == [[0, 1], [0, 1]] and two.rows[0].best_accuracy is None
 
 
+def test_a_report_that_is_there_is_written_again_when_its_comparison_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr("lowtide.api.write_report", (written := []).append)
+    for seeds in (1, 2):
+        lowtide.compare(None, TINY, seeds=seeds, out=tmp_path, train=False)
+        (tmp_path / "report.html").touch()
+    assert written == [tmp_path]
+
+
 def test_the_carbon_to_a_chosen_target_is_that_of_the_rounds_until_it(compared):
     rounds = [read_csv(compared.folder / cell.folder / "rounds.csv") for cell in compared.cells[::2]]
     target = min(float(rows[1]["accuracy"]) for rows in rounds)
