@@ -6,7 +6,7 @@ Usage: python -m benchmarks.fault_simulation [SEEDS [FIRST]]
 import sys
 from argparse import ArgumentParser, RawTextHelpFormatter
 
-from tests.support.simulation import simulate
+from tests.support.fault_simulation import simulate
 
 
 def main(seeds=1000, first=0):
@@ -16,7 +16,7 @@ def main(seeds=1000, first=0):
             in_time += simulate(seed)
         except Exception as error:
             failed.append(seed)
-            print(f"seed {seed}: {error!r}", flush=True)
+            print(f"seed {seed}: {error!r:.200}", flush=True)
     print(f"{seeds} seeds, {len(failed)} failed; {in_time} had every update in time, and the fault-free model hash")
     return bool(failed)
 

@@ -109,11 +109,11 @@ class Bus:
         if action.retain:
             self._retained[topic] = event
         for node in routes.get(topic) or routes.get(wildcard) or ():
-            if self._network is None:
-                self._instant.append((node, event))
-            else:
-                for delay_s in self._network(action, node.machine.port.name):
+            for delay_s in (0.0,) if self._network is None else self._network(action, node.machine.port.name):
+                if delay_s:
                     self.at(self.now + delay_s, functools.partial(self._feed, node, event))
+                else:
+                    self._instant.append((node, event))
 
     def _compute(self, node: Node, work: events.Compute) -> None:
         result = self._pool.submit(work.call).result if self._pool and work.portable else work.call

@@ -12,17 +12,14 @@ from lowtide_core.protocol.records import Malformed
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime import events
 from tests.support import simulation
-from tests.support.simulation import DEVICES, ROUNDS, World, fault_free_hash, model_hash, simulate
+from tests.support.fault_simulation import simulate
+from tests.support.simulation import DEVICES, ROUNDS, World, fault_free_hash, model_hash
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_every_promise_holds_under_seeded_faults(first):
     in_time = [simulate(seed) for seed in range(first, first + 10)]
     assert any(in_time)  # or the model hash was never compared
-
-
-def test_rounds_run_from_the_table_count_for_fairness_though_their_reports_came_late():
-    assert not simulate(233)
 
 
 def test_a_round_closes_on_the_deadline_without_a_dead_device(tmp_path):

@@ -1,11 +1,10 @@
-"""A seeded run on the in-memory bus in which messages are lost, repeated and delayed, and any party crashes."""
+"""A run on the in-memory bus in which messages can be lost, repeated and delayed, and any party can crash."""
 
 import functools
 import hashlib
 import math
 import random
 import tempfile
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,8 +22,9 @@ from lowtide_coordinator.storage.description import describe
 from lowtide_coordinator.storage.store import Store
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.split.cut import Cut, Splittable
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
-from lowtide_core.learning.workloads.base import Update, Workload
+from lowtide_core.learning.workloads.base import PoolsData, Update, Workload
 from lowtide_core.protocol import records
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.blob_store import MemoryBlobStore
@@ -33,23 +33,76 @@ from lowtide_core.runtime.policy import REPLAY, TESTBED
 DEVICES, ROUNDS, CAP = 6, 8, 4
 PARAMETERS = 140_000  # three chunks
 LONGEST_S = 200_000
-SCENARIOS = [("fa-d", "ca-fcs"), ("fa-d", "random"), ("fa", "ca-fcs"), ("cfa", "round-robin"), ("cfa", "ca-fcs")]
+SCENARIOS = [
+    *[("fa-d", "ca-fcs"), ("fa-d", "random"), ("fa", "ca-fcs"), ("cfa", "round-robin"), ("cfa", "ca-fcs")],
+    *[("split", "ca-fcs"), ("centralized", "ca-fcs")],
+]
 
 
 @dataclass(frozen=True)
-class Marking(Workload):
+class Marking(Workload, Splittable, PoolsData):
     """Each training adds 1 at an index of its own, so the final model shows how often each update was counted."""
 
     config: TaskConfig
     spec: ModelSpec
+    bad: tuple = ()  # a device, and what it adds instead
 
     def initial(self, context):
         return {"marks": np.zeros(PARAMETERS, "f4")}
 
     def train(self, model, context):
         marks = model["marks"].copy()
-        marks[context.round * DEVICES + context.device] += 1
+        marks[context.round * DEVICES + context.device] += self._mark(context)
         return Update({"marks": marks}, 10)
+
+    def _mark(self, context):
+        return self.bad[1] if self.bad[:1] == (context.device,) else 1
+
+    def cuts(self):
+        return Cut(1, 0.5, 1, 0, (8,)), Cut(2, 1.0, 1, 0, last=True)
+
+    def open_head(self, cut, head, context):
+        return Half(iter([bytes(cut.up_bytes(2))] * 2), lambda: self.train(head, context).tensors)
+
+    def open_tail(self, cut, tail, context):
+        return Half(iter(()), dict)
+
+    def uploads_data_in(self, round):
+        return round % 4 == 0
+
+    def export_data(self, context):
+        return np.array([context.device, self._mark(context)], "<f4").tobytes()
+
+    def data_bytes(self, round, device_index):
+        return 8
+
+    def check_data(self, upload):
+        if not np.isfinite(np.frombuffer(upload, "<f4")).all():
+            raise records.Malformed("its data is not finite")
+
+    def data_scale(self, upload):
+        return float(np.frombuffer(upload, "<f4")[1])
+
+    def train_pooled(self, model, uploads, context):
+        marks = model["marks"].copy()
+        for device, mark in (np.frombuffer(upload, "<f4") for upload in uploads):
+            marks[context.round * DEVICES + int(device)] += mark
+        return Update({"marks": marks}, 10)
+
+
+@dataclass(frozen=True)
+class Half:
+    batches: object
+    tensors: object
+
+    def advance(self, reply):
+        return next(self.batches, None)
+
+    def step(self, batch, samples):
+        return bytes(4 * 8 * samples)
+
+    def metrics(self, samples):
+        return {}
 
 
 @functools.cache
@@ -63,7 +116,7 @@ def marking_experiment(mode, strategy, extra=()):
         "selection.strategy": strategy,
         "timing.deadline": "10m",
         "timing.horizon": 3,
-    }
+    } | ({"split.cut": 1} if mode == "split" else {})
     resolved = prepare(load_experiment(None, settings | dict(extra)), TESTBED)
     model_spec = replace(resolved.config.model_spec, parameters=(TensorSpec("marks", (PARAMETERS,)),))
     resolved = replace(
@@ -72,6 +125,7 @@ def marking_experiment(mode, strategy, extra=()):
         config=replace(resolved.config, model_spec=model_spec),
         codec=UpdateCodec(model_spec, resolved.config.compression, 0),
     )
+    resolved = replace(resolved, config=replace(resolved.config, mode_settings=resolved.mode.settings(resolved)))
     return resolved, describe(resolved), build_fleet(replace(resolved, policy=REPLAY))
 
 
@@ -79,7 +133,7 @@ def marking_experiment(mode, strategy, extra=()):
 class Faults:
     loss: float = 0.0
     duplication: float = 0.0
-    delay_s: float = 0.0  # mean; delays reorder messages
+    delay_s: float | None = 0.0  # mean; delays reorder messages. 0 is a steady millisecond, and None no time at all
     crashes: int = 0
     downtime_s: float = 0.0  # at most
 
@@ -88,7 +142,7 @@ class Faults:
         return cls(
             rng.choice([0, 0.02, 0.1, 0.3]),
             rng.choice([0, 0.05, 0.3]),
-            rng.choice([0.001, 0.3, 3]),
+            rng.choice([None, 0.001, 0.3, 3]),
             rng.choice([0, 2, 6, 12]),
             rng.choice([1, 30, 2000]),
         )
@@ -124,6 +178,7 @@ class World:
         for name in names or (COORDINATOR, *self.devices):
             if name == COORDINATOR:
                 progress, devices = self.store.progress(), self.store.devices()
+                progress.grams = self.store.total_grams()
                 machine = Coordinator(self.resolved, progress, devices, list(self.devices), self.blobs, FreePace())
                 self.nodes[name] = self.bus.add(machine, self.store.apply)
             else:
@@ -167,6 +222,8 @@ class World:
         if self.blocked(publish, receiver) or rng.random() < faults.loss:
             return []
         copies = 2 if rng.random() < faults.duplication else 1
+        if faults.delay_s is None:
+            return [0] * copies
         return [rng.expovariate(1 / faults.delay_s) if faults.delay_s else 0.001 for _ in range(copies)]
 
 
@@ -180,38 +237,3 @@ def fault_free_hash(mode, strategy):
         world = World(Path(folder), mode, strategy).start().run()
         world.store.close()
         return model_hash(world)
-
-
-def simulate(seed):
-    """Asserts every promise, and returns whether every update came in time."""
-    rng = random.Random(seed)
-    mode, strategy = SCENARIOS[seed % len(SCENARIOS)]
-    with tempfile.TemporaryDirectory() as folder:
-        world = World(Path(folder), mode, strategy, Faults.drawn(rng), seed).start().run()
-        rounds, devices, ledger = world.store.rounds(), world.store.devices(), list(world.store.ledger())
-        world.store.close()
-    assert [record.round for record in rounds] == list(range(ROUNDS))
-
-    recorded = Counter((e.device, e.round, e.attempt) for e in ledger if e.activity == "training")
-    assert max(recorded.values()) == 1, "an attempt was recorded twice"
-    for device in devices:
-        own = {(e.round, e.attempt) for e in world.disks[device.name].ledger if e.activity == "training"}
-        if closed := device.participation == "finished":
-            assert {key[1:] for key in recorded if key[0] == device.name} == own, "work went unrecorded"
-        asked = {record.round for record in rounds if device.name in record.devices}
-        began = {round for round, _ in own if round in asked or mode == "cfa"}  # a table asks, too
-        assert device.trainings == len(began) or not closed, "a fairness count is untrue"
-        if strategy == "ca-fcs":
-            assert len(began) <= CAP, "the cap was broken"
-            assert not any(round + 1 in asked for round in asked), "a device was selected twice running"
-
-    if mode == "fa-d":
-        for record in rounds:
-            marks = world.model[record.round * DEVICES :][:DEVICES]
-            counted = [devices[device_index].name for device_index in np.flatnonzero(marks)]
-            assert len(counted) == record.merged and set(counted) <= set(record.devices)
-            assert np.allclose(marks[marks != 0], 1 / max(1, record.merged)), "an update was counted twice"
-    in_time = not any(record.flags for record in rounds)
-    if in_time:
-        assert model_hash(world) == fault_free_hash(mode, strategy), "the model differs from the fault-free one"
-    return in_time

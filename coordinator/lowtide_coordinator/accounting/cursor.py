@@ -47,7 +47,8 @@ class LedgerCursor:
             self.owed = tuple(owed for owed in self.owed if owed[0] != (entry.round, entry.activity, entry.attempt))
             round, attempt = self.attempts.get(entry.activity, (-1, 0))
             if entry.round == round and entry.attempt <= attempt:  # it has forgotten an attempt
-                entry = replace(entry, attempt=attempt + 1)
+                owed = (work[2] for work, _ in self.owed if work[:2] == (round, entry.activity))
+                entry = replace(entry, attempt=max([attempt, *owed]) + 1)
             self.attempts[entry.activity] = max((round, attempt), (entry.round, entry.attempt))
             if entry.activity == "training":
                 self.last_training = max(self.last_training, entry.round)

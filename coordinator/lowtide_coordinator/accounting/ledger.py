@@ -21,6 +21,8 @@ from lowtide_profiles.links import transfer_s
 
 _PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
 _SIGNED = ("unattributed", "wall")  # what is left of a meter's count
+_OVERRUNS = 16  # that are remembered
+_MOST_OVERRUN = 2.0  # a device's first estimate may be a mere guess, which says nothing of its later ones
 _NEGATIVE = "the device reported negative grams"
 _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
 
@@ -40,7 +42,7 @@ class ServerLedger:
         meter: ServerMeter | None = None,
     ) -> None:
         self.meter, self._reading = meter, ServerReading([], [])
-        self._progress, self._notify = progress, notify
+        self._progress, self._notify, self._has_budget = progress, notify, resolved.experiment.stop.grams is not None
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
         self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
@@ -144,6 +146,8 @@ class ServerLedger:
                 entry = replace(entry, grams=None, joules=None, source="unknown", note=_NEGATIVE)
             elif OVERRAN in entry.note:
                 self.flag(device, "overran", f"its {entry.activity} took longer than its hours allow")
+            if self._has_budget and entry.activity == "training" and entry.grams:
+                self._note_overrun(entry.grams, device.estimate(entry.round))
             fresh.append(entry)
         if fresh:
             self._record(device, fresh)
@@ -162,6 +166,10 @@ class ServerLedger:
         """A device's rest counts from when it has joined."""
         if self._rest is not None and device.estimates is not None and (power := self.power_of(device.device_index)):
             self._rest.note_device(device.device_index, power, device.details.grid if device.details else None)
+
+    def _note_overrun(self, grams: float, estimate: float) -> None:
+        if estimate > 0:
+            self._progress.overruns = (*self._progress.overruns, min(grams / estimate, _MOST_OVERRUN))[-_OVERRUNS:]
 
     def _record(self, device: DeviceRecord, entries: Sequence[Entry]) -> None:
         rows = [self._price(device, e) if e.grams is None and e.source != "unknown" else e for e in entries]

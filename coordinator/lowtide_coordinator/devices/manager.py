@@ -131,6 +131,8 @@ class DeviceManager:
         task = self.tasks.get(device.device_index)
         if task and message.result and message.result.key == task.key:
             self.on_result(device, message.result)
+        elif message.result and device.on_late_result(message.result):
+            self._machine.notify(f"Round {message.result.round + 1}, {device.name}: {message.result.problem}")
 
     def _set_problem(self, device: DeviceRecord, problem: str) -> None:
         if problem and problem != device.problem:

@@ -15,7 +15,7 @@ from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
-from lowtide_core.protocol.messages import PROBE, CheckIn, Details, Estimates, Lease, Task, TaskResult
+from lowtide_core.protocol.messages import PROBE, UNAVAILABLE, CheckIn, Details, Estimates, Lease, Task, TaskResult
 
 DeviceStatus: TypeAlias = Literal["failing", "offline", "late", "training", "waiting", "asleep"]
 
@@ -120,6 +120,13 @@ class DeviceRecord:
     def on_outcome(self, error: str) -> None:
         """Of a task that it took on. An empty error is a success."""
         self.failures, self.last_error = self.failures + 1 if error else 0, error or self.last_error
+
+    def on_late_result(self, result: TaskResult) -> bool:
+        """Whether it tells of a new failure. A training that is timed out fails after its round has closed."""
+        error = "" if result in (self.result, self.probe) or result.problem.startswith(UNAVAILABLE) else result.problem
+        if news := bool(error) and not (self.failures and error == self.last_error):
+            self.on_outcome(error)
+        return news
 
     def power(self, assumed: Callable[[], DevicePower], table: Coefficients) -> DevicePower:
         """As it told, or else what is typical of its hardware. `assumed` is for a device that has told neither."""

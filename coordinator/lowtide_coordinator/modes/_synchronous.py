@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -62,7 +62,8 @@ class SynchronousMode(Mode):
         outcome = yield from self.conclude(round, specs, merged)
 
         problems = self._problems(round, specs, arrived, outcome)
-        self._count_failure([arrived[index].problem if index in arrived else "" for index in wanted])
+        unavailable = {index for index, result in arrived.items() if result.problem.startswith(UNAVAILABLE)}
+        self._count_failure([index for index in wanted if index not in unavailable], results)
         for text in outcome.warnings.values():
             context.machine.notify(f"Round {round.number + 1}: {text}")
         flags = {
@@ -121,11 +122,14 @@ class SynchronousMode(Mode):
         )
         return math.fsum(chosen), len(chosen) * fmean(offered or [0.0])
 
-    def _count_failure(self, problems: list[str]) -> None:
+    def _count_failure(self, asked: Sequence[int], results: Container[int]) -> None:
         """Rounds in which every training fails are a fault of the experiment, unless some real device is healthy."""
         progress, devices = self.context.progress, self.context.devices
-        if errors := [problem for problem in problems if not problem.startswith(UNAVAILABLE)]:
-            progress.failed_rounds = progress.failed_rounds + 1 if all(errors) else 0
+        if not asked:
+            return
+        failed = all(index not in results and devices[index].failures for index in asked)
+        progress.failed_rounds = progress.failed_rounds + 1 if failed else 0
         healthy = self.resolved.policy.real_devices and any(d.active and not d.failures for d in devices)
-        if errors and progress.failed_rounds >= _MAX_FAILED_ROUNDS and not healthy:
-            progress.failure = f"Every training has failed for {progress.failed_rounds} rounds: {errors[0]}"
+        if progress.failed_rounds >= _MAX_FAILED_ROUNDS and not healthy:
+            cause = f"{devices[asked[0]].name}: {devices[asked[0]].last_error}"
+            progress.failure = f"Every training has failed for {progress.failed_rounds} rounds. {cause}"

@@ -102,6 +102,10 @@ class Mode(ABC):
     def trainers(self, round: Round) -> Sequence[int]:
         return round.selected
 
+    def training_share(self, device_index: int) -> float:
+        """The part of a training's energy that the device itself spends."""
+        return 1.0
+
     def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
         """The first round from `first` on that may need the device. `planned` is the strategy's answer."""
         return planned

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.modes.base import Mode, Round, Transfer
-from lowtide_coordinator.storage.progress import BudgetState
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import SLEEP_WATTS, WorkSize
 from lowtide_core.grid.signal import Uncovered
@@ -13,8 +12,7 @@ from lowtide_core.learning.workloads.base import CollectsData
 
 _CONTROL_BYTES = 3_000  # allowed for each device's check-ins that are not recorded yet
 _FIRST_MARGIN = 1.3  # before any round has shown how good the forecasts are
-_MARGIN = 1.1  # over the worst of the latest rounds
-_REMEMBERED_ROUNDS = 8
+_MARGIN = 1.1  # over the worst of the latest trainings
 
 
 class Budget:
@@ -33,11 +31,10 @@ class Budget:
             estimated, closing = self._round_grams(round, probed), self._closing_grams(round)
         except Uncovered as error:
             return f"the budget of {budget:g} g cannot be kept without a forecast: {error}"
-        ratios = (last := progress.budget).ratios
-        if last.estimated:
-            ratios = (*ratios, (spent - last.spent) / last.estimated)[-_REMEMBERED_ROUNDS:]
-        progress.budget = BudgetState(ratios=ratios) if probed else BudgetState(spent, estimated, ratios)
-        needed = spent + (_MARGIN * max(1.0, *ratios) if ratios else _FIRST_MARGIN) * (estimated + closing)
+        unreported = sum(bool(device.ledger.owed) and device.awake for device in self._context.devices)
+        estimated *= 1 + unreported / max(1, len(self._mode.trainers(round)))  # late devices are still at work
+        margin = _MARGIN * max(1.0, *progress.overruns) if progress.overruns else _FIRST_MARGIN
+        needed = spent + margin * (estimated + closing)
         return f"the next round could overrun the budget of {budget:g} g, with {needed:.3g} g" * (needed > budget)
 
     def _round_grams(self, round: Round, probed: Sequence[int]) -> float:
@@ -45,7 +42,7 @@ class Budget:
         size = resolved.workload.work_size(samples := self._context.registry.typical_samples())
         collector = resolved.workload.optional(CollectsData)
         trainings = 1 + (self._in_trainings(collector.collection_size(samples), size) if collector else 0)
-        work = [(index, trainings) for index in mode.trainers(round)]
+        work = [(index, trainings - 1 + mode.training_share(index)) for index in mode.trainers(round)]
         work += [(index, self._in_trainings(size.forward_only(samples), size)) for index in probed]
         highest = max((g for i in round.active if math.isfinite(g := devices[i].estimate(round.number))), default=0.0)
         grams = units.grams(mode.server_joules(round), self._server_rate(round))
@@ -57,7 +54,8 @@ class Budget:
         ledger.note_transfers(transfers := [*mode.transfers(round), *downloads])
         grams += self._traffic_grams(round, transfers)
         at_work = {index for index, _ in work}
-        waking = {index for index in round.active if devices[index].until <= round.number + 1}
+        following = min(round.number + 1, resolved.config.rounds - 1)
+        waking = {index for index in round.active if round.number < devices[index].until <= following}
         grams += self._check_in_grams(round, at_work | waking)
 
         seconds = {d.device_index: d.details.seconds for d in devices if d.details and d.active}

@@ -8,15 +8,6 @@ from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_core.accounting.ledger import Entry
 
 
-@dataclass(frozen=True)
-class BudgetState:
-    """How far the rounds' grams have been from their estimates, in a run that has a carbon budget."""
-
-    spent: float = 0.0  # when the latest round was estimated
-    estimated: float = 0.0  # for that round
-    ratios: tuple[float, ...] = ()  # of actual to estimated grams, in the latest rounds
-
-
 @dataclass
 class Progress:
     """Where a run stands. The fields that `__init__` takes are stored, and outlast a restart."""
@@ -35,7 +26,7 @@ class Progress:
     finished: bool = False
     waiting: str = ""  # for whom, once a wait has grown long
     failed_rounds: int = 0  # the latest, in a row, in which every training failed
-    budget: BudgetState = field(default_factory=BudgetState)
+    overruns: tuple[float, ...] = ()  # the latest trainings' grams over their estimates, if the run has a budget
     # These are of the open round.
     open_s: float = 0.0  # for how long it had run when that was last noted
     problems: tuple[DeviceProblem, ...] = ()  # that came to light outside the mode

@@ -98,11 +98,16 @@ class SplitLearning(DeepSleepAveraging):
         costs = (self._costliest_cut(index)[1] for index in round.selected)
         return sum(cost.joules + cost.idle_joules for cost in costs) + super().server_joules(round)
 
+    def training_share(self, device_index: int) -> float:
+        samples = self._samples(device_index)
+        whole = self._costs.head_joules(self._config.cuts[-1], samples)
+        return self._costs.head_joules(self._costliest_cut(device_index)[0], samples) / whole if whole else 1.0
+
     def _samples(self, device_index: int) -> int:
         return self.context.devices[device_index].samples or 1
 
     def _costliest_cut(self, device_index: int) -> tuple[Cut, ServerCost]:
-        """For the server and the network."""
+        """That the device may choose. By carbon it chooses none that emits more than the one of least energy."""
         samples, link = self._samples(device_index), self.context.ledger.link_of(device_index)
 
         def joules(cut: Cut) -> float:
@@ -110,9 +115,9 @@ class SplitLearning(DeepSleepAveraging):
             codec, pue = self.resolved.codec, self.resolved.config.pue
             traffic = link.whole_joules("upload", bytes_up(cut, size, codec), pue)
             traffic += link.whole_joules("download", bytes_down(cut, size, codec), pue)
-            return traffic + server.joules + server.idle_joules
+            return self._costs.head_joules(cut, samples) + traffic + server.joules + server.idle_joules
 
-        cut = max(self._config.allowed, key=joules)
+        cut = (min if self._config.policy == "carbon" else max)(self._config.allowed, key=joules)
         return cut, self._costs.server(cut, samples, link)
 
     def _cut_of(self, result: TaskResult) -> Cut:

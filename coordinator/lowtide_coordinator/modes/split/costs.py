@@ -32,13 +32,17 @@ class CutCosts:
         size = self._work_size(samples)
         return head_cost(profile.cuts, size, cut, self.cuts[-1], profile.cost(size))
 
+    def head_joules(self, cut: Cut, samples: int) -> float:
+        """The mean over the fleet's profiles."""
+        return fmean(self.head(cut, samples, profile).joules or 0 for profile in self._resolved.profiles)
+
     def idle(self, cut: Cut, samples: int) -> Cost:
         """One device's share of the server's wait. A round's devices work side by side, so they share one."""
         resolved, watts = self._resolved, self._resolved.experiment.split.server_idle_watts
-        heads = [self.head(cut, samples, profile) for profile in resolved.profiles]
         if watts is None:
-            joules, meter = IDLE_SHARE * fmean(head.joules or 0 for head in heads), f"{IDLE_SHARE} of a device's energy"
+            joules, meter = IDLE_SHARE * self.head_joules(cut, samples), f"{IDLE_SHARE} of a device's energy"
         else:
+            heads = (self.head(cut, samples, profile) for profile in resolved.profiles)
             seconds = fmean(head.seconds for head in heads) / resolved.experiment.selection.per_round
             joules, meter = watts * seconds, "split.server_idle_watts"
         return Cost(resolved.config.pue * joules, 0.0, "modelled", meter, IDLE_COVERS)
