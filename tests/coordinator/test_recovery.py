@@ -145,7 +145,7 @@ def test_an_agent_that_wakes_after_the_run_has_finished_learns_that_from_the_bro
 
 def test_a_long_wait_names_its_device_and_a_sleeper_that_never_wakes_shows_as_offline(tmp_path):
     world = World(tmp_path, strategy="round-robin").start()
-    world.run(until=lambda: world.bus.now > 1 and not world.nodes["device-4"].filters)
+    world.run(until=lambda: world.bus.now > 1 and not world.nodes["device-4"].machine.port.online)
     world.crash("device-4")
     died_at = world.bus.now
     world.run(until=lambda: world.store.devices()[4].status(world.round) == "offline")

@@ -53,7 +53,7 @@ class TroubledWorld(World):
         self.resolved = replace(self.resolved, workload=workload)
         self.devices = {name: replace(d, shared=(workload, self.resolved.codec)) for name, d in self.devices.items()}
         self.began, self.restores, self.failure = [], {}, ""  # each training's run, device and time
-        self.starts = Counter()
+        self.starts, self._server_s = Counter(), self.rng.choice([0.0, 0.01, 0.1])
         self.runs = {"5eed": (self.store, self.blobs)}
         if troubles.interleaved:
             Store.create(folder / "other.sqlite", self.store.description(), "07e4")
@@ -69,8 +69,7 @@ class TroubledWorld(World):
         for name in names:
             super().start(name)
             self.starts[name] += 1
-            if name != COORDINATOR:
-                self._watch(self.nodes[name].machine)
+            (self._slow_down if name == COORDINATOR else self._watch)(self.nodes[name].machine)
         return self
 
     def serve(self, run, messages=math.inf):
@@ -91,6 +90,16 @@ class TroubledWorld(World):
 
     def _is_up(self, name):
         return name in self.nodes and self.nodes[name].alive
+
+    def _slow_down(self, coordinator):
+        """Devices then check in while it merges and saves."""
+        scheduler, submit = coordinator.scheduler, coordinator.scheduler._submit
+
+        def submit_slowly(work):
+            work.seconds += self._server_s
+            submit(work)
+
+        scheduler._submit = submit_slowly
 
     def _watch(self, agent):
         handle = agent.handle

@@ -188,4 +188,6 @@ def _check_same(path: Path, description: Description) -> bool:
     with Record.open(path) as record:
         if found := differences(record.description(), description):
             raise Refused(f"{path} holds another experiment: {'; '.join(found[:4])}. Choose another --out.")
-        return bool(record.value("exported"))
+        finished = bool(record.value("exported"))
+        require(finished or record.can_resume(), f"The run in {path} ended with nothing trained. Choose another --out.")
+        return finished
