@@ -15,7 +15,11 @@ SCRIPTS = {path.name: path for path in sorted(EXAMPLES.rglob("*.py")) if '"__mai
 
 def small(experiment):
     settings = {"rounds": max(2, len(experiment.data.stages)), "training.epochs": 1, "selection.min_selections": 0}
-    return settings | ({"data.stage_rounds": 1} if experiment.data.stages else {})
+    return settings | (
+        {"data.stage_rounds": 1, "data.samples_per_device": 10, "selection.per_round": 2}
+        if experiment.data.stages
+        else {}
+    )
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.lan.support import Lab, check
+from benchmarks.lan.support import Lab
 from lowtide.testbed.broker import ENGINES
 
 _ROUNDS_PER_KILL = 5
@@ -18,18 +18,25 @@ _SPARE_ROUNDS = 15  # so that the run is still going at the last kill
 
 
 def run_with_kills(folder: Path, engine: str, kills: int, seed: int, devices: int = 3) -> Counter[str]:
-    """Returns how often each party was killed."""
-    rng, killed = random.Random(seed), Counter[str]()
+    """Returns how often each party was killed. If the run ends before the last kill, a longer one is tried."""
     rounds = kills * _ROUNDS_PER_KILL + _SPARE_ROUNDS
+    while (killed := _attempt(folder / str(rounds), engine, kills, seed, devices, rounds)) is None:
+        rounds *= 4
+    return killed
+
+
+def _attempt(folder: Path, engine: str, kills: int, seed: int, devices: int, rounds: int) -> Counter[str] | None:
+    rng, killed = random.Random(seed), Counter[str]()
     with Lab(folder, engine, devices, {"rounds": rounds, "selection.per_round": max(1, devices - 1)}) as lab:
         lab.start()
         roles = [("broker", "coordinator", "agent")[n % 3] for n in range(kills)]
         rng.shuffle(roles)
         for number, role in enumerate(roles):
             if number % 4 != 3:  # every fourth lands while the last victim is still starting
-                lab.wait_for_rounds(lab.rounds() + 1)
+                lab.wait_for_rounds(min(lab.rounds() + 1, rounds))
             time.sleep(rng.uniform(0, 0.1))
-            check(lab.rounds() < rounds, "the run ended before the last kill")
+            if lab.rounds() == rounds:
+                return None
             victim = rng.choice(lab.devices) if role == "agent" else role
             lab.kill(victim)
             lab.start(victim)

@@ -19,7 +19,8 @@ from distributed.utils import silence_logging_cmgr
 
 from lowtide.comparison.input_bundle import InputBundle, bundle_inputs, pack, unpack
 from lowtide.comparison.jobs import CellJob, Ended, explain
-from lowtide.comparison.local import run_here, warm_context
+from lowtide.comparison.local import run_here
+from lowtide.runner.supervised import warm_context
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.record import DATABASE
 from lowtide_coordinator.storage.store import Store

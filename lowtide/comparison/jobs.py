@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowtide.runner.handle import Observer
+from lowtide.runner.supervised import warm_context
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.storage.description import describe
@@ -26,7 +27,9 @@ class CellJob:
 
     def describe(self) -> Description:
         """Raises Refused if it cannot run, and Failed if users' code crashes or stalls as it is loaded."""
-        return supervise(self._describe, Observer()) if names_code(as_table(self.experiment)) else self._describe()
+        if names_code(as_table(self.experiment)):
+            return supervise(self._describe, Observer(), warm_context())
+        return self._describe()
 
     def _describe(self, _: Observer | None = None) -> Description:
         return describe(prepare(self.experiment, self.policy))

@@ -1,8 +1,6 @@
 """Runs jobs on this machine. Each has a process of its own, so none can affect another."""
 
 import functools
-import importlib
-import multiprocessing
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -15,24 +13,8 @@ from lowtide_coordinator.storage.folder import record_stop
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.errors import Failed, Refused
-from lowtide_core.processes.children import Context, process_context
+from lowtide_core.processes.children import Context
 from lowtide_core.processes.supervisor import Crashed, Supervised
-
-_SLOW_TO_IMPORT = [__name__, "lowtide.simulation.replay", "lowtide_core.learning.backends.torch.trainer"]
-
-
-def warm_context(*, may_fork: bool = True) -> Context:
-    """Its processes start with torch imported: as forks of this process or, failing that, of a server."""
-    context = process_context()
-    if may_fork and context.get_start_method() == "fork":
-        for module in _SLOW_TO_IMPORT:
-            importlib.import_module(module)
-        return context
-    if "forkserver" not in multiprocessing.get_all_start_methods():
-        return context
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(_SLOW_TO_IMPORT)
-    return server
 
 
 def run_here(jobs: Sequence[CellJob], cores: int, context: Context) -> Generator[Advanced | Ended, None, None]:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from lowtide.comparison.grid import Grid
 from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
-from lowtide.comparison.local import run_here, warm_context
+from lowtide.comparison.local import run_here
 from lowtide.comparison.manifest import FORMAT, MANIFEST, Cell, ComparisonManifest, read_manifest, write_manifest
 from lowtide.comparison.observer import ComparisonObserver
 from lowtide.config.legacy import with_legacy_traces
+from lowtide.runner.supervised import warm_context
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
 from lowtide_coordinator.storage.record import DATABASE, Description, Record

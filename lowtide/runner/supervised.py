@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import importlib
+import multiprocessing
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from lowtide.runner.handle import Observer
@@ -12,9 +15,26 @@ from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.storage.folder import record_stop
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.plugins import names_code
+from lowtide_core.processes.children import Context, process_context
 from lowtide_core.processes.supervisor import Crashed, supervise
 from lowtide_core.runtime.policy import RunPolicy
 from lowtide_core.settings import as_table
+
+_SLOW_TO_IMPORT = [__name__, "lowtide.simulation.replay", "lowtide_core.learning.backends.torch.trainer"]
+
+
+def warm_context(*, may_fork: bool = True) -> Context:
+    """Its processes start with torch imported: as forks of this process or, failing that, of a server."""
+    context = process_context()
+    if may_fork and context.get_start_method() == "fork":
+        for module in _SLOW_TO_IMPORT:
+            importlib.import_module(module)
+        return context
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return context
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(_SLOW_TO_IMPORT)
+    return server
 
 
 def run_supervised(
@@ -30,16 +50,11 @@ def supervise_run(
     """A live run also moves out of a thread that has an event loop already, as a notebook's has."""
     if not names_code(as_table(experiment)) and not (policy.real_time and _has_event_loop()):
         return run(observer)
-    with recording_stop(out):
-        return supervise(run, observer)
-
-
-@contextlib.contextmanager
-def recording_stop(out: Path) -> Iterator[None]:
-    """Writes the summary and the ledger of a run whose process was killed before it could."""
-    before = _summarised_at(out)
+    torch, before = sys.modules.get("torch"), _summarised_at(out)
+    # Merely asking whether CUDA is available bars it in a fork, and the caller may have. Counting devices does not.
+    forks = process_context().get_start_method() == "fork" and not (torch and torch.cuda.device_count())
     try:
-        yield
+        return supervise(run, observer, warm_context() if forks else multiprocessing.get_context("spawn"))
     except (Crashed, KeyboardInterrupt) as error:
         if _summarised_at(out) != before:  # or the process never opened that folder
             record_stop(out, error)

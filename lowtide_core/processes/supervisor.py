@@ -7,7 +7,6 @@ copied between processes, and a meter of the process's CPU time sees the work. E
 import contextlib
 import functools
 import math
-import multiprocessing
 import signal
 import sys
 import threading
@@ -144,12 +143,9 @@ class Supervised(Generic[T]):
         return Crashed(f"The process {how}.")
 
 
-def supervise(call: Callable[[L], T], listener: L) -> T:
+def supervise(call: Callable[[L], T], listener: L, context: Context | None = None) -> T:
     """Returns or raises what `call(listener)` does in a child process. Raises Crashed if that dies or stalls."""
-    torch = sys.modules.get("torch")
-    # Merely asking whether CUDA is available bars it in a fork, and the caller may have. Counting devices does not.
-    has_gpu = torch is not None and torch.cuda.device_count()
-    child = Supervised(call, listener, multiprocessing.get_context("spawn") if has_gpu else process_context())
+    child = Supervised(call, listener, context or process_context())
     try:
         while not child.poll():
             Supervised.wait_for_any([child])

@@ -2,23 +2,30 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from lowtide_core.limits import MAX_PACKET_BYTES
 from lowtide_core.protocol import topics, wire
 from lowtide_core.protocol.messages import Chunk, ChunkRequest
-from lowtide_core.runtime.events import Publish
+from lowtide_core.runtime.events import Notice, Publish
 from lowtide_core.runtime.fetching import WINDOW
 from lowtide_core.runtime.payload import Payload, chunk_count
 from lowtide_core.runtime.port import Port, TrafficKind
+
+_SUSPICIOUS_SENDS = 4  # of one chunk. A sound broker loses one only when a connection breaks
+_KEEPS_LOSING = (
+    "{} keeps missing packets of {:,} bytes. Unless its connection keeps breaking, the broker drops packets that "
+    "large: raise its limit to {:,} (message_size_limit, in Mosquitto)."
+)
 
 
 @dataclass(slots=True)
 class _Offer:
     payload: Payload
     on_sent: Callable[[], None] | None
-    sent: set[int] = field(default_factory=set)
+    sent: Counter[int] = field(default_factory=Counter)  # how often, by chunk
 
     def note(self, index: int) -> TrafficKind:
         kind: TrafficKind = "repair" if index in self.sent else "payload"
-        self.sent.add(index)
+        self.sent[index] += 1
         return kind
 
 
@@ -38,6 +45,7 @@ class Offers:
         self._port = port
         self._offers: dict[tuple[str, bytes], _Offer] = {}
         self._cohort: _Cohort | None = None
+        self._warned = False
 
     def offer(self, receiver: str, payload: Payload, on_sent: Callable[[], None] | None = None) -> None:
         """Lets `receiver` fetch the payload. `on_sent` runs just before its last chunk first goes out."""
@@ -74,7 +82,7 @@ class Offers:
         cohort = self._cohort
         if cohort is not None and receiver in cohort.wanted and cohort.payload is offer.payload:
             if request.shared:
-                fresh = set(indices) - cohort.wanted[receiver] - offer.sent
+                fresh = set(indices) - cohort.wanted[receiver] - offer.sent.keys()
                 cohort.wanted[receiver] |= fresh
                 cohort.votes.update(fresh)
                 self._publish_agreed(cohort)
@@ -88,6 +96,9 @@ class Offers:
             on_sent, offer.on_sent = offer.on_sent, None
             on_sent()
         self._port.actions += chunks
+        if not self._warned and any(offer.sent[index] == _SUSPICIOUS_SENDS for index in indices):
+            self._warned, size = True, max(len(chunk.packet) for chunk in chunks)
+            self._port.emit(Notice(_KEEPS_LOSING.format(receiver, size, MAX_PACKET_BYTES)))
 
     def _publish_agreed(self, cohort: _Cohort) -> None:
         digest = cohort.payload.ref.digest

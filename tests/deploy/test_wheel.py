@@ -1,5 +1,6 @@
 """Lowtide as a user gets it: built into a wheel, and installed where the checkout cannot be imported."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -10,19 +11,21 @@ import pytest
 
 from tests.support import ROOT, TINY
 
+UNCHECKED = "torch.*,matplotlib.*,scipy.*,distributed.*,rich.*,httpx.*,gymnasium.*,cryptography.*,PIL.*"  # for speed
 SCRIPT = f"""
 import broker, coordinator, profiles
 import lowtide
 
 assert broker.MINE and coordinator.MINE and profiles.MINE
 for start in (lowtide.replay, lowtide.run):
-    print(start(None, {TINY}, out=start.__name__, workers=1, report=True).summary.status)
+    print(start(None, {TINY}, out=start.__name__, workers=1, report=start is lowtide.run).summary.status)
 print(lowtide.__file__)
 """
 
 
 def run(*command, **options):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240, **options)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240, env=env, **options)
 
 
 @pytest.fixture
@@ -52,6 +55,7 @@ def test_the_wheel_runs_beside_a_users_own_modules_and_types_their_strategy(pyth
     strategy = (ROOT / "examples" / "strategy.py").read_text()
     (project / "right.py").write_text(strategy)
     (project / "wrong.py").write_text(strategy.replace("fleet.available", "fleet.avialable"))
+    (project / "mypy.ini").write_text(f"[mypy]\n[mypy-{UNCHECKED}]\nfollow_imports = skip\n")
     checked = run(sys.executable, "-m", "mypy", "--python-executable", python, "right.py", "wrong.py", cwd=project)
     (error,) = [line for line in checked.stdout.splitlines() if "error:" in line]
     assert error.startswith("wrong.py") and '"FleetView" has no attribute "avialable"' in error

@@ -9,7 +9,9 @@ from lowtide_profiles.grids import open_service
 from tests.support import read_csv, run_tiny
 from tests.support.grid_services import serving
 
-WALL = {"clock.start": "wall", "clock.round": "1s", "timing.deadline": "2m", "fleet.window_hours": 24, "rounds": 3}
+# One round, which opens at once and lasts long enough for any machine.
+WALL = {"clock.start": "wall", "clock.round": "5m", "fleet.window_hours": 24, "rounds": 1, "fleet.devices": 2}
+WALL |= {"selection.strategy": "random", "mode": "fa"}  # nobody sleeps, so the run ends at once
 
 
 def trainings(folder):

@@ -4,11 +4,14 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from lowtide import replay
 from tests.support import TINY, as_options, lowtide, read_csv, run_tiny
+from tests.support.lan import eventually
 
 
 def test_the_default_run_learns_over_mqtt_and_equals_its_replay(tmp_path):
@@ -17,7 +20,7 @@ def test_the_default_run_learns_over_mqtt_and_equals_its_replay(tmp_path):
     assert "than is expected of random selection" in done.stdout and "round 20/20" in done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     live = json.loads((folder / "summary.json").read_text())
-    replayed = json.loads(lowtide("replay", "--json", "--out", tmp_path / "replay").stdout)
+    replayed = vars(replay(out=tmp_path / "replay").summary)
     assert live["status"] == "finished" and live["final_accuracy"] > 0.7
     assert (live["model_sha256"], live["grams"]["training"]) == (
         replayed["model_sha256"],
@@ -42,16 +45,25 @@ def test_without_training_the_schedule_and_the_carbon_are_the_same(tmp_path):
     assert (dry.best_accuracy, dry.model_sha256) == (None, None)
 
 
-def test_on_the_wall_clock_rounds_take_their_real_time(tmp_path):
-    settings = {"clock.start": "wall", "clock.round": "1s", "fleet.window_hours": 24, "timing.deadline": "1m"}
-    started = time.time()
-    summary = run_tiny(tmp_path, settings, "run")
-    assert time.time() - started >= 3 and summary.status == "finished" and summary.rounds == 4
+def test_on_the_wall_clock_a_round_waits_for_its_time(tmp_path, monkeypatch):
+    """The first hour is nearly over as the run begins. The second is long enough for any machine."""
+    second_hour = int(time.time()) + 2
+    monkeypatch.setattr("lowtide_coordinator.config.resolved.time", SimpleNamespace(time=lambda: second_hour - 3600))
+    settings = {"clock.start": "wall", "clock.round": "1h", "fleet.window_hours": 24, "rounds": 2, "fleet.devices": 2}
+    summary = run_tiny(tmp_path, settings | {"selection.strategy": "random", "mode": "fa"}, "run")
+    assert time.time() >= second_hour and (summary.status, summary.rounds) == ("finished", 2)
 
 
 def test_refused_input_exits_with_two_and_one_line():
     done = lowtide("replay", "--set", "rouds=3")
     assert (done.returncode, done.stderr) == (2, "lowtide: Unknown key 'rouds'. Did you mean 'rounds'?\n")
+
+
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,5 @@ def test_no_process_is_left_behind(tmp_path, command, blow):
         children = psutil.Process(process.pid).children(recursive=True)
         (os.killpg if blow == signal.SIGINT else os.kill)(process.pid, blow)
         assert "Traceback" not in process.stderr.read()
-    _, alive = psutil.wait_procs(children, timeout=3)
-    assert len(children) >= 2 and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert len(children) >= 2 and eventually(lambda: all(map(is_dead, children)))
     assert process.returncode == (130 if blow == signal.SIGINT else -blow)

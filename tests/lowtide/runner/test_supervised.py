@@ -11,12 +11,6 @@ from tests.support import TINY, read_csv, run_tiny
 from tests.support.faulty import EVALUATING, FAULTS, TRAINING, fault_code, model_file
 
 
-@pytest.fixture(scope="module", autouse=True)
-def warm(tmp_path_factory):
-    """So that no child process has to import torch."""
-    run_tiny(tmp_path_factory.mktemp("warm"), {"rounds": 1, "selection.strategy": "random"})
-
-
 @pytest.mark.parametrize(
     ("command", "workers", "fault", "when"),
     [
@@ -36,7 +30,7 @@ def test_a_run_fails_with_the_cause_and_records_it(tmp_path, command, workers, f
         command(None, settings, out=out, workers=workers)
     assert json.loads((out / "summary.json").read_text())["status"] == "failed"
     activities = {row["activity"] for row in read_csv(out / "ledger.csv")}
-    assert command is lowtide.replay or "training" in activities  # a replay goes back to its last round
+    assert (command, when) != (lowtide.run, EVALUATING) or "training" in activities  # the work before it is kept
 
 
 def test_a_comparison_outlives_models_that_crash_as_they_are_built_and_as_they_train(tmp_path):

@@ -68,6 +68,16 @@ def test_a_payload_arrives_whole_through_loss_repeats_and_reordering(seed):
     assert receiver.results == [PAYLOAD.blob] and sender.sent["repair"] > 0
 
 
+def test_a_broker_that_drops_large_packets_without_a_word_is_named(capsys):
+    bus, _, sender, receiver = meet(["a"], lambda publish, _: [] if len(publish.packet) > 131_072 else [0.01])
+    sender.offers.offer("a", PAYLOAD)
+    receiver.attempt(receiver.fetcher.fetch(topics.COORDINATOR, PAYLOAD.ref))
+    bus.add(receiver)
+    bus.run(lambda: bus.now > 60)
+    (notice,) = capsys.readouterr().out.splitlines()
+    assert "a keeps missing packets of 262," in notice and "message_size_limit" in notice
+
+
 def test_a_slow_link_is_sent_nothing_twice_and_never_more_than_a_window():
     free_at, backlog = [0.0], []
 
