@@ -90,11 +90,11 @@ class Agent(Machine):
             port.emit(events.Disconnect(lease.seconds))
 
     def _sleep(self, until: float, listen: events.Connect) -> Coroutine[None]:
-        """Through a long lease, a real device that does not suspend listens for a Discover, and sends nothing."""
+        """Through a long lease, a live device that does not suspend listens for a Discover, and sends nothing."""
         device, port, client = self._device, self.port, self._client
         assert client is not None
         long = client.run.config.clock.wall or until - port.now > _LONG_LEASE_S
-        if listens := long and device.policy.real_devices and not (device.suspends and client.run.config.clock.wall):
+        if listens := long and device.policy.real_time and not (device.suspends and client.run.config.clock.wall):
             self._connects_silently = True
             self._count_connection()
             port.emit(listen)

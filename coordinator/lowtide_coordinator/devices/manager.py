@@ -99,7 +99,7 @@ class DeviceManager:
                 self._send(device, lease)
 
     def wake(self, device: DeviceRecord) -> None:
-        """Asks a device to check in. Under a lease, only a real one that is listening hears it."""
+        """Asks a device to check in. Under a lease, only one that is listening hears it."""
         self._machine.port.send(device.name, Discover(self._progress.run))
 
     def awaited(self) -> set[int]:

@@ -82,7 +82,7 @@ class RoundLoop:
         for device in context.devices:
             if device.awake:
                 self._manager.instruct(device)
-            elif device.name and resolved.policy.real_devices:
+            elif device.name and resolved.policy.real_time:
                 self._manager.wake(device)
         awaited = {
             device.device_index: device.due

@@ -30,6 +30,7 @@ from lowtide_core.files import write_atomically
 from lowtide_core.locks import locked
 from lowtide_core.runtime.blob_store import FolderBlobStore, MemoryBlobStore
 
+_SUMMARY_EVERY_S = 5.0
 _OUTPUTS = ("summary.json", "experiment.json", "rounds.csv", "ledger.csv", "model.safetensors", "report.html")
 
 
@@ -54,13 +55,15 @@ class RunFolder:
         store.set_value("grid_hours", grid_hours(self.resolved))
         self._rounds_file = RoundsFile(path / "rounds.csv", store)
         _write_json(self.path / "experiment.json", store.description())
-        _write_json(self.path / "summary.json", summarise(store))
+        self._write_summary()
 
     def save(self, changes: Changes) -> None:
         self.store.apply(changes)
         for round in changes.rounds:
             self._rounds_file.append(round)
             self._note_time()
+            if time.monotonic() >= self._summary_due:
+                self._write_summary()
 
     def shift_clock(self, seconds: float, note: str) -> None:
         """Moves round 0 on the wall clock, so that each round keeps its place when that clock is corrected."""
@@ -99,6 +102,12 @@ class RunFolder:
         self._rounds_file.rewrite()
         write_ledger(self.path / "ledger.csv", self.store)
         self._note_time()
+
+    def _write_summary(self) -> None:
+        """So that a run which is killed leaves a recent one. It takes a fiftieth of the run's time at most."""
+        began = time.monotonic()
+        _write_json(self.path / "summary.json", summarise(self.store))
+        self._summary_due = began + max(_SUMMARY_EVERY_S, 50 * (time.monotonic() - began))
 
     def _note_time(self) -> None:
         self.store.set_value("seconds", self._seconds_before + time.monotonic() - self._opened_at)
