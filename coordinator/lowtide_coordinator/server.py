@@ -62,7 +62,8 @@ class Coordinator(Machine):
         def needed_in(device: DeviceRecord, first: int) -> int:
             return self.mode.needed_in(device, first, planner.next_turn(device.device_index, first))
 
-        algorithm, screens = FedAvg(resolved.experiment.aggregation), not resolved.experiment.aggregation.keep_outliers
+        algorithm = FedAvg(resolved.experiment.aggregation)
+        screens = resolved.policy.trains and not resolved.experiment.aggregation.keep_outliers
         self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round, screens=screens)
         self._planner = planner = Planner(resolved, registry.devices, progress, snapshot.plan if snapshot else Plan())
         leases = LeasePolicy(resolved.config, progress, pace, needed_in)

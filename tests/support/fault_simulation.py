@@ -53,6 +53,7 @@ class TroubledWorld(World):
         self.resolved = replace(self.resolved, workload=workload)
         self.devices = {name: replace(d, shared=(workload, self.resolved.codec)) for name, d in self.devices.items()}
         self.began, self.restores, self.failure = [], {}, ""  # each training's run, device and time
+        self.completed = []  # likewise, of those that ran in one piece
         self.starts, self._server_s = Counter(), self.rng.choice([0.0, 0.01, 0.1])
         self.runs = {"5eed": (self.store, self.blobs)}
         if troubles.interleaved:
@@ -105,6 +106,8 @@ class TroubledWorld(World):
         handle = agent.handle
 
         def watching(event, now):
+            if isinstance(event, events.Computed) and event.work.seconds and event.work.portable:
+                self.completed.append((agent.snapshot().run.run, agent.port.name, len(self.published)))
             actions = handle(event, now)
             for action in actions:
                 if isinstance(action, events.Compute) and action.seconds and self._opens_training(agent, action):
@@ -196,6 +199,12 @@ def _check_ledger(world, mode, steady):
         if device.participation == "finished":
             since = -1 if steady else world.restores.get(device.name, -1)
             assert rows >= sum(when > since for when in began), "work went unrecorded"
+            known = sum((e.device, e.activity) == (device.name, "training") and e.grams is not None for e in ledger)
+            since = world.restores.get(device.name, -1)
+            completed = sum(
+                (run, name) == ("5eed", device.name) and when > since for run, name, when in world.completed
+            )
+            assert known >= completed, "the cost of a training was lost"
 
 
 def _check_fairness(world, mode, strategy):
