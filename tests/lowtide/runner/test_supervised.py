@@ -23,6 +23,7 @@ from tests.support.faulty import EVALUATING, FAULTS, TRAINING, fault_code, model
         (lowtide.run, 2, "hard-exit", TRAINING),
         (lowtide.run, 1, "segfault", EVALUATING),
     ],
+    ids={TRAINING: "training", EVALUATING: "evaluating"}.get,
 )
 def test_a_run_fails_with_the_cause_and_records_it(tmp_path, command, workers, fault, when):
     settings, out = TINY | {"model.name": model_file(tmp_path, fault_code(fault), when)}, tmp_path / "run"
