@@ -1,6 +1,7 @@
 """The physical accounting, against figures worked out by hand."""
 
 import functools
+import itertools
 import math
 import random
 from collections import Counter
@@ -18,6 +19,7 @@ from lowtide_core.accounting.coefficients import load_coefficients
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import Refused
+from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.policy import DRY_RUN
 from lowtide_profiles.links import load_link
 from tests.support import ROOT, run_tiny, tiny
@@ -111,16 +113,27 @@ def test_a_pi_is_never_taken_to_be_asleep(tmp_path):
     assert 2 < sum(entry.joules for entry in rest) / (6 * 4 * 86_400) < 4
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(2 * len(SCENARIOS)))
 def test_each_second_of_each_device_is_counted_once_whatever_the_faults(tmp_path, seed):
     mode, strategy = SCENARIOS[seed % len(SCENARIOS)]
     settings = {"timing.join": "1d"}
-    world = World(tmp_path, mode, strategy, Faults.drawn(random.Random(seed)), seed, settings)
+    faults = Faults.drawn(random.Random(seed))
+    world = World(tmp_path, mode, strategy, replace(faults, crashes=0), seed, settings)
     world.start().run(until=lambda: world.round > 0)  # a device's rest counts from when it joins
-    for _ in range(world.faults.crashes):
-        name, downtime_s = world.rng.choice(list(world.nodes)), world.rng.uniform(0, world.faults.downtime_s)
+    for _ in range(faults.crashes):
+        name, downtime_s = world.rng.choice(list(world.nodes)), world.rng.uniform(0, faults.downtime_s)
         world.bus.at(world.bus.now + world.rng.uniform(0, 60), functools.partial(world.crash, name, downtime_s))
-    world.run()
+    up, lives = [(world.bus.now, True)], set()
+
+    def note_whether_the_coordinator_is_up():
+        up.append((world.bus.now, world.nodes[COORDINATOR].alive))
+        lives.add(world.nodes[COORDINATOR])
+        return world.round == ROUNDS
+
+    world.run(until=note_whether_the_coordinator_is_up).run()
+    up_s = sum(end - start for (start, alive), (end, _) in itertools.pairwise(up) if alive)
+    billed_s = sum(record.seconds for record in world.store.rounds()[1:])
+    assert up_s - 5 * (len(lives) - 1) - 1e-6 <= billed_s <= up_s + 1e-6  # its time is saved every 5 s
     rest, clock = Counter(), Counter()
     for entry in world.store.ledger():
         rest[entry.round] += entry.seconds * (entry.activity in ("idle", "sleep"))
