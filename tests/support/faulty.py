@@ -7,7 +7,7 @@ FAULTS = {
     "segfault": ("faulthandler.disable(); ctypes.string_at(0)", r"model.* signal 11 \(Segmentation fault"),
     "loop": ("sum(itertools.count())", "model made no progress for"),  # it never lets another thread run
 }
-_DIGITS = "0 < x.count_nonzero() < x.numel() / 2"  # and not the zeros or the noise on which a model is checked
+_DIGITS = "0 < x.count_nonzero() < 0.9 * x.numel()"  # and not the zeros or the noise on which a model is checked
 TRAINING, EVALUATING = f"self.training and {_DIGITS}", f"not self.training and {_DIGITS}"
 
 _MODEL = """
