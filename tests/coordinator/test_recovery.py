@@ -10,7 +10,7 @@ from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import Failed
 from lowtide_core.protocol import topics
-from lowtide_core.protocol.messages import CheckIn, Estimates
+from lowtide_core.protocol.messages import CheckIn
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime import events
 from lowtide_core.runtime.policy import TESTBED
@@ -82,17 +82,28 @@ def test_a_stopped_run_counts_unreported_work_as_unknown_until_it_is_resumed(tmp
 
 
 @pytest.mark.parametrize(
-    "row", [Entry(2, "training", grams=-30.0), Entry(2, "unattributed", joules=-1e9, grams=-30.0, boundary="extra")]
+    "row",
+    [
+        Entry(2, "training", grams=-30.0),
+        Entry(2, "training", joules=20.0, grams=-0.01),
+        Entry(2, "unattributed", joules=-1e9, grams=-30.0, boundary="extra"),
+    ],
 )
 def test_negative_grams_are_counted_as_unknown(tmp_path, row):
     world = World(tmp_path).start()
     world.run(until=lambda: world.round == 2)
-    lie = CheckIn("5eed", 7, 1, round=2, ledger_id=7, entries=(row,), estimates=Estimates(2, 8, b"\0" * 7 + b"\xc0"))
+    lie = CheckIn("5eed", 7, 1, round=2, ledger_id=7, entries=(row,))
     world.bus._feed(world.nodes[COORDINATOR], events.Received(topics.up("device-5"), lie))
-    assert world.nodes[COORDINATOR].machine.registry.devices[5].estimate(2) > 0
     ledger = list(world.run().store.ledger())
     assert min(e.grams or 0 for e in ledger) == 0 and sum(e.source == "unknown" for e in ledger) == 1
     assert problems(world, "impossible-energy") == [(2, "device-5")]
+
+
+def test_a_grid_that_dips_below_zero_gives_negative_grams(tmp_path):
+    days = "".join(f"2024-01-{day:02}T00:00Z,{-10 if day < 20 else 10}\n" for day in range(1, 31))
+    (tmp_path / "north.csv").write_text("time,gCO2/kWh\n" + days)
+    world = World(tmp_path, settings={"fleet.grids": (f"{tmp_path / 'north.csv'}#forecast=actual",)}).start().run()
+    assert [row.grams_per_kwh for row in trainings(world)] == pytest.approx([-10] * 2 * ROUNDS)
 
 
 def test_a_merge_that_is_done_again_is_the_servers_second_attempt(tmp_path):

@@ -10,17 +10,18 @@ from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_coordinator.modes.base import Transfer
 from lowtide_coordinator.storage.flags import DeviceProblem
 from lowtide_coordinator.storage.progress import Progress
+from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
 from lowtide_core.accounting.ledger import CONNECTION, ON_SERVER_GRID, OVERRAN, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
+from lowtide_core.grid.readers.units import PLAUSIBLE_GRAMS_PER_KWH
 from lowtide_core.protocol.messages import CheckIn
 from lowtide_core.runtime.coroutines import Coroutine, compute
 from lowtide_core.runtime.port import TrafficKind
 from lowtide_profiles.links import transfer_s
 
 _PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
-_SIGNED = ("unattributed", "wall")  # what is left of a meter's count
 _OVERRUNS = 16  # that are remembered
 _MOST_OVERRUN = 2.0  # a device's first estimate may be a mere guess, which says nothing of its later ones
 _NEGATIVE = "the device reported negative grams"
@@ -42,7 +43,8 @@ class ServerLedger:
         meter: ServerMeter | None = None,
     ) -> None:
         self.meter, self._reading = meter, ServerReading([], [])
-        self._progress, self._notify, self._has_budget = progress, notify, resolved.experiment.stop.grams is not None
+        self._progress, self._notify = progress, notify
+        self._real_devices, self._has_budget = resolved.policy.real_devices, resolved.experiment.stop.grams is not None
         self.unsaved: list[Entry] = []
         self.instant: float | None = None  # the real time, on the wall clock
         self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
@@ -141,7 +143,7 @@ class ServerLedger:
             ours = entry.activity in _SERVERS_OWN or (entry.activity == "download" and self._rest is None)
             if entry.round > last_round or ours:
                 continue
-            if min(entry.grams or 0, entry.joules or 0) < 0 and (entry.activity, entry.boundary) != _SIGNED:
+            if self._real_devices and _is_impossible(entry):
                 self.flag(device, "impossible-energy", f"it reported {entry.grams} g for its {entry.activity}")
                 entry = replace(entry, grams=None, joules=None, source="unknown", note=_NEGATIVE)
             elif OVERRAN in entry.note:
@@ -192,3 +194,11 @@ class ServerLedger:
         else:
             return replace(entry, source="unknown")
         return replace(priced, note=priced.note or _PRIVATE)
+
+
+def _is_impossible(entry: Entry) -> bool:
+    """What is left of a meter's count may be negative, and some grids' intensities dip a little below 0."""
+    if (entry.activity, entry.boundary) == ("unattributed", "wall"):
+        return False
+    least = units.grams(entry.joules or 0.0, PLAUSIBLE_GRAMS_PER_KWH[0])
+    return (entry.joules or 0.0) < 0 or (entry.grams or 0.0) < least

@@ -205,7 +205,7 @@ class DeviceRecord:
     def update_estimates(self, new: Estimates, round: int) -> None:
         """Lays new estimates over the old, and forgets those before `round`. Ignores them after a gap."""
         grams = np.frombuffer(new.grams, "<f8")
-        require(not ((grams < 0) | np.isfinite(grams) & (grams > _ABSURD_GRAMS)).any(), "an estimate is out of range")
+        require(not (np.isfinite(grams) & (abs(grams) > _ABSURD_GRAMS)).any(), "an estimate is out of range")
         old, kept = self.estimates, b""
         if old is None:  # it owes nothing for the rounds before it joined
             self.ledger.accounted_until = round

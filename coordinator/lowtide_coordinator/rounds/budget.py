@@ -48,7 +48,7 @@ class Budget:
         grams = units.grams(mode.server_joules(round), self._server_rate(round))
         for index, amount in work:
             estimate = devices[index].estimate(round.number)
-            grams += amount * (estimate if math.isfinite(estimate) else highest) / self._efficiency(index)
+            grams += amount * max(0.0, estimate if math.isfinite(estimate) else highest) / self._efficiency(index)
 
         downloads = [Transfer(index, "download", resolved.codec.model_bytes) for index in probed]
         ledger.note_transfers(transfers := [*mode.transfers(round), *downloads])
@@ -109,7 +109,7 @@ class Budget:
     def _rate(self, device: DeviceRecord, round: Round) -> float:
         """The g/kWh that its estimate implies. All but a private device's work is priced on the server's grid."""
         if device.details and device.details.joules and math.isfinite(grams := device.estimate(round.number)):
-            return grams / units.grams(device.details.joules, 1)
+            return max(0.0, grams) / units.grams(device.details.joules, 1)
         return self._server_rate(round)
 
     def _server_rate(self, round: Round) -> float:
