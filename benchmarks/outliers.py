@@ -84,7 +84,7 @@ def nearest_to_limit(settings):
 
     def recording(history, size, sizes, limits):
         found = usual(history, size, sizes, limits)
-        shares.append(size.value / found / limits.suspects.get(size.device, limits.factor))
+        shares.append(size.value / found / limits.factor_for(size.device))
         return found
 
     with mock.patch.object(SizeHistory, "usual", recording):

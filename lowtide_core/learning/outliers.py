@@ -5,7 +5,7 @@ benchmarks/outliers.py measures how far healthy and faulty devices stand from th
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
 from typing import NamedTuple, Self
@@ -17,14 +17,13 @@ from lowtide_core.protocol.arrays import Tensors
 
 # How many times the usual size an update may have.
 _FACTOR = 5.0
-_DIVERGING_FACTOR = 3.0  # if its training loss was worse than guessing, and than the others'
-_REPEAT_FACTOR = 2.0  # if the device's last update was left out
+_SUSPECT_FACTOR = 2.0  # if its training went far and learnt nothing, or the device's last update was left out
 _BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
 _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has been heard from
 
 _FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
-_WORSE_LOSS = 1.25
+_NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.15  # times the loss of guessing, and times the others'
 _MOST_SAMPLES_RATIO = 1000
 _BUFFERS_SCALE = 2.0  # a small model's batch statistics have a norm of a few
 _IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
@@ -88,7 +87,10 @@ class Limits:
     factor: float  # times the usual size
     scale: float  # the model's own size, by this measure
     alone: float = math.inf  # the usual size, where there is no other device to go by
-    suspects: Mapping[int, float] = field(default_factory=dict)  # lower factors, on other evidence against a device
+    suspects: Collection[int] = ()  # devices with other evidence against them
+
+    def factor_for(self, device: int) -> float:
+        return _SUSPECT_FACTOR if device in self.suspects else self.factor
 
 
 @dataclass
@@ -102,9 +104,7 @@ class SizeHistory:
         """The devices of a round that pass the limit, and how many times the usual size each has."""
         ratios = {}
         for size in sorted(sizes, key=lambda size: size.value):  # so each that is accepted vouches for the next
-            if (ratio := size.value / self.usual(size, sizes, limits)) > limits.suspects.get(
-                size.device, limits.factor
-            ):
+            if (ratio := size.value / self.usual(size, sizes, limits)) > limits.factor_for(size.device):
                 ratios[size.device] = ratio
             else:
                 self.largest = _one_each(sorted((*self.largest, size), key=lambda size: -size.value), 2)
@@ -118,7 +118,7 @@ class SizeHistory:
         """
         peers = [peer.expected_of(size.samples, limits.scale) for peer in self.peers(size, sizes)]
         if not peers:
-            return limits.alone
+            return limits.scale / _SUSPECT_FACTOR if size.device in limits.suspects else limits.alone
         accepted = (peer.expected_of(size.samples, limits.scale) for peer in self.largest if peer.device != size.device)
         # Of two devices that disagree, the one with the small updates may be at fault.
         in_doubt = len(peers) == 1 and size.device not in limits.suspects
@@ -142,7 +142,7 @@ class MeasuredUpdate(NamedTuple):
     device: int
     samples: int
     norms: Norms
-    utility: float = 0.0  # Oort's: its samples times the root mean square of their training losses
+    final_loss: float = 0.0
 
 
 @dataclass
@@ -157,7 +157,7 @@ class Screen:
         self, updates: Sequence[MeasuredUpdate], model_norm: float, most_samples: float, chance_loss: float
     ) -> dict[int, str]:
         """The devices whose updates are to be left out, and why. `chance_loss` is that of a model that guesses."""
-        sizes = [Size(u.device, u.norms.parameters, u.samples, u.utility / max(1, u.samples)) for u in updates]
+        sizes = [Size(u.device, u.norms.parameters, u.samples, u.final_loss) for u in updates]
         faults = dict(self._false_counts(sizes, most_samples))
 
         # Batch statistics follow the data's unit, of which the model tells nothing, so a lone first update passes.
@@ -166,17 +166,18 @@ class Screen:
             faults[device] = f"its buffers, such as batch statistics, are {_times(ratio)} the usual size. {_CURE}"
 
         sizes = [size for size in sizes if size.device not in faults]
-        suspects = {size.device: _DIVERGING_FACTOR for size in sizes if self._diverges(size, sizes, chance_loss)}
-        suspects |= dict.fromkeys(self.left_out, _REPEAT_FACTOR)
+        suspects = {size.device for size in sizes if self._learnt_nothing(size, sizes, model_norm, chance_loss)}
+        suspects.update(self.left_out)
         limits = Limits(_FACTOR, model_norm, model_norm * _ALONE_FACTOR / _FACTOR, suspects)
         for device, ratio in self.parameters.far_out(sizes, limits).items():
             faults[device] = f"it is {_times(ratio)} the usual size. {_CURE}"
         self.left_out = tuple(sorted(set(self.left_out).difference(u.device for u in updates).union(faults)))
         return dict(sorted(faults.items()))
 
-    def _diverges(self, size: Size, sizes: Sequence[Size], chance_loss: float) -> bool:
-        losses = [peer.loss for peer in self.parameters.peers(size, sizes)]
-        return size.loss > max(chance_loss, _WORSE_LOSS * median_high(losses or [math.inf]))
+    def _learnt_nothing(self, size: Size, sizes: Sequence[Size], model_norm: float, chance_loss: float) -> bool:
+        """A device with labels of its own also moves far, and starts with a high loss. But it ends with a low one."""
+        others = median_high([peer.loss for peer in self.parameters.peers(size, sizes)] or [0.0])
+        return size.value > model_norm / 2 and size.loss > max(_NEAR_CHANCE * chance_loss, _WORSE_LOSS * others)
 
     def _false_counts(self, sizes: Sequence[Size], most_samples: float) -> Iterator[tuple[int, str]]:
         """The count is an update's weight in the average, so a false one would silence every other device."""

@@ -12,7 +12,7 @@ from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.algorithms.base import AggregationContext, Algorithm
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms, Screen
 from lowtide_core.learning.tensors import is_finite, join_groups, split_groups
-from lowtide_core.learning.workloads.base import Metrics, Update, Workload
+from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics, Update, Workload
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.runtime.blob_store import BlobStore
@@ -103,7 +103,7 @@ class GlobalModel:
 
         def measure(index: int, update: Update) -> MeasuredUpdate:
             norms = Norms.of_update(update.tensors, base.tensors, spec)
-            return MeasuredUpdate(index, round(update.weight), norms, update.metrics.get("utility", 0.0))
+            return MeasuredUpdate(index, round(update.weight), norms, update.metrics.get(FINAL_LOSS, 0.0))
 
         left_out = self.screen(measure(index, read()) for index, read in readers.items())
         updates = StoredUpdates([read for index, read in readers.items() if index not in left_out])

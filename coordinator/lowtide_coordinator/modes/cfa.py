@@ -15,7 +15,7 @@ from lowtide_core.grid.clock import parse_duration
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import SKETCH_VALUES, ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import SEND_MODEL, Task, TaskResult
 from lowtide_core.runtime.coroutines import Coroutine, compute, nothing
@@ -117,8 +117,9 @@ class ConsensusAveraging(SynchronousMode):
         """As the devices measured them. A round without a quorum counts too: its models are heard all the same."""
         for device in self.context.devices:
             if (result := device.latest_training) and result.round == round:
-                norms = Norms(*(dict(result.metrics).get(name, 0.0) for name in consensus.NORMS))
-                yield MeasuredUpdate(device.device_index, result.samples, norms, result.utility or 0.0)
+                metrics = dict(result.metrics)
+                norms = Norms(*(metrics.get(name, 0.0) for name in consensus.NORMS))
+                yield MeasuredUpdate(device.device_index, result.samples, norms, metrics.get(FINAL_LOSS, 0.0))
 
     def _distances(self) -> dict[int, float]:
         """How far each model is from their mean, over the length of that mean."""

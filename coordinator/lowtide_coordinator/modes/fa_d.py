@@ -40,8 +40,7 @@ class DeepSleepAveraging(SynchronousMode):
 
         def read(index: int, base: ModelVersion) -> Update:
             result, payload = results[index], context.blobs.get(result_key(round.number, index))
-            metrics = dict(result.metrics) | ({} if result.utility is None else {"utility": result.utility})
-            return Update(self.unpack(index, base, result, payload), result.samples, metrics)
+            return Update(self.unpack(index, base, result, payload), result.samples, dict(result.metrics))
 
         left_out: dict[int, str] = {}
         if base := next((specs[index].base for index in results), None):

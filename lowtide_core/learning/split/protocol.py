@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias
 from lowtide_core.errors import require
 from lowtide_core.learning.split.costs import ServerCost
 from lowtide_core.learning.split.cut import Cut
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
 from lowtide_core.protocol.records import Blob, Malformed
 
 COSTS, HEAD, BATCH, FINISH = "costs", "head", "batch", "finish"
@@ -29,8 +29,8 @@ CARBON_CUT_IDLE_BILLED, CARBON_CUT_IDLE_FREE = "carbon_cut_idle_billed", "carbon
 
 CutPolicy: TypeAlias = Literal["carbon", "renewable", "demand-response"]
 
-_METRICS = ("loss", "accuracy", "utility")
-_PACKED_METRICS = struct.Struct("<3d")  # of one size, so that a dry run counts the same bytes
+_METRICS = ("loss", "accuracy", "utility", FINAL_LOSS)
+_PACKED_METRICS = struct.Struct("<4d")  # of one size, so that a dry run counts the same bytes
 
 
 @dataclass(frozen=True)

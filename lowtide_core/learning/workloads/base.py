@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
 Metrics: TypeAlias = dict[str, float]
+FINAL_LOSS = "final_loss"  # toward the end of a training; the screen for outliers compares it with `chance_loss`
 
 DIVERGED = "training diverged; a lower training.learning_rate may cure that"
 

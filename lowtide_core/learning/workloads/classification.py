@@ -15,7 +15,7 @@ from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig, Training
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
 from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
-from lowtide_core.learning.workloads.base import Context, Metrics, PoolsData, SendsPartitions, Update
+from lowtide_core.learning.workloads.base import FINAL_LOSS, Context, Metrics, PoolsData, SendsPartitions, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.policy import RunPolicy
@@ -85,7 +85,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             return update
         # With no test set, a device scores the model that it received on examples that it holds out.
         held_out = self._score(model, self.partitions.own_held_out(context.device or 0, context.round), context)
-        return replace(update, metrics=held_out | {"utility": update.metrics["utility"]})
+        return replace(update, metrics=held_out | {name: update.metrics[name] for name in ("utility", FINAL_LOSS)})
 
     def probe(self, model: Tensors, context: Context) -> Metrics:
         return self._score(model, self.examples(context), context)

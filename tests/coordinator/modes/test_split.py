@@ -291,6 +291,6 @@ def test_a_cut_before_any_weights_needs_consent_to_share_data(world):
 def test_a_private_device_tells_its_cut_and_nothing_of_its_signal(world):
     private = world(allows=frozenset({"activations"})).start().run()
     results = [m.result for _, m in private.published if isinstance(m, CheckIn) and m.result]
-    assert {name for result in results for name, _ in result.metrics} == {"cut", "complies"}
+    assert {name for result in results for name, _ in result.metrics} == {"cut", "complies", "final_loss"}
     assert [record.metrics["cut"] for record in private.store.rounds()] == [2, 3, 5, 2]
     assert not any("reduction" in record.metrics for record in private.store.rounds())

@@ -14,7 +14,7 @@ def left_out(*rounds):
 
     def measured(device, given):
         norm, samples, *loss = given if isinstance(given, tuple) else (given, 100)
-        return MeasuredUpdate(device, samples, Norms(norm, 0.0), samples * sum(loss))
+        return MeasuredUpdate(device, samples, Norms(norm, 0.0), sum(loss))
 
     screen = Screen()
     return [
@@ -47,9 +47,13 @@ def test_more_samples_excuse_a_larger_update_but_not_any(large, expected):
     assert left_out({0: (0.02, 20), 1: (0.03, 30), 2: large}) == [expected]
 
 
-@pytest.mark.parametrize(("large_loss", "small_loss", "expected"), [(5.5, 2.0, [1]), (2.0, 2.3, [])])
+@pytest.mark.parametrize(("large_loss", "small_loss", "expected"), [(2.3, 1.7, [1]), (0.5, 2.3, []), (0.5, 0.01, [])])
 def test_of_two_devices_the_loss_tells_whether_the_larger_update_is_at_fault(large_loss, small_loss, expected):
     assert left_out({0: (1.7, 100, small_loss), 1: (12, 100, large_loss)}) == [expected]
+
+
+def test_a_lone_first_update_is_judged_by_the_models_own_norm():
+    assert [left_out({0: (norm, 100, loss)})[0] for norm, loss in ((12, 1), (12, 2.3), (300, 1))] == [[], [0], [0]]
 
 
 def test_a_device_that_was_left_out_must_come_near_the_others_to_return():

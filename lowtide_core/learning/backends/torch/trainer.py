@@ -12,7 +12,7 @@ from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, as_inputs
 from lowtide_core.learning.settings import Training
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
 from lowtide_core.processes.watchdog import made_progress
 
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -95,7 +95,7 @@ def train(model: TorchModel, examples: Examples, training: Training, rng: np.ran
         step = fast or _plain_step(model, training)
         for inputs, labels in batches(model, examples, training, rng):
             running.add(step(inputs, labels), labels)
-    return running.metrics(len(examples))
+    return running.training_metrics(len(examples))
 
 
 def _plain_step(model: TorchModel, training: Training) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
@@ -127,6 +127,7 @@ class RunningMetrics:
 
     def __init__(self) -> None:
         self._pending: list[Batch] = []
+        self._losses: list[torch.Tensor] = []
         self._seen = 0
         self._loss = self._squares = self._right = 0.0
 
@@ -142,11 +143,17 @@ class RunningMetrics:
         loss, accuracy = self._loss / self._seen, self._right / self._seen
         return {"samples": samples, "loss": loss, "accuracy": accuracy, "utility": utility}
 
+    def training_metrics(self, samples: int) -> Metrics:
+        """With the root mean square of the last quarter's losses, which tells whether the training settled."""
+        metrics, last = self.metrics(samples), torch.cat(self._losses)[-math.ceil(self._seen / 4) :]
+        return metrics | {FINAL_LOSS: float(last.square().mean().sqrt())}
+
     def _sum(self) -> None:
         if self._pending:
             scores, labels = (torch.cat(column) for column in zip(*self._pending, strict=True))
             self._pending.clear()
             losses = functional.cross_entropy(scores, labels, reduction="none").double()
+            self._losses.append(losses)
             self._seen += len(labels)
             self._loss += float(losses.sum())
             self._squares += float(losses.square().sum())

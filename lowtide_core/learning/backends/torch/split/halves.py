@@ -122,7 +122,7 @@ class Tail(_Half):
 
     def metrics(self, samples: int) -> Metrics:
         with exclusive(self._seed):
-            return self._running.metrics(samples)
+            return self._running.training_metrics(samples)
 
 
 def _as_bytes(tensor: torch.Tensor) -> bytes:
