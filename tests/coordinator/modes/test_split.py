@@ -283,8 +283,9 @@ def test_a_device_that_has_not_allowed_it_sends_no_activations(world):
 
 
 def test_a_cut_before_any_weights_needs_consent_to_share_data(world):
-    closed = world(settings={"model.name": "mlp", "split.cut": 1}, allows=frozenset({"activations"})).start().run()
-    assert any("share_data" in notice for notice in closed.notices)
+    closed = world(settings={"model.name": "mlp", "split.cut": 1}, allows=frozenset({"activations"})).start()
+    with pytest.raises(Failed, match="share_data"):
+        closed.run()
     assert not requests(closed, protocol.BATCH)
 
 
