@@ -18,6 +18,7 @@ from lowtide_core.processes.watchdog import watched
 
 T = TypeVar("T")
 
+_USERS = "_lowtide_user_"  # begins the module name of each user's file
 _HELPERS = ("_", "base", "support")
 
 
@@ -98,6 +99,12 @@ def _module_names(package: str) -> tuple[str, ...]:
     return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith(_HELPERS)))
 
 
+def forget_files() -> None:
+    """Users' files run anew when they are next loaded."""
+    for name in [name for name in sys.modules if name.startswith(_USERS)]:
+        del sys.modules[name]
+
+
 def _read(name: str) -> bytes:
     path = split_reference(name)[0].resolve()
     require(path.is_file(), f"There is no file {path}.")
@@ -106,7 +113,7 @@ def _read(name: str) -> bytes:
 
 def _run_file(path: Path, source: bytes, *, afresh: bool) -> ModuleType:
     """Imports by path under a private name, so that a user's `broker.py` cannot shadow ours."""
-    name = "_lowtide_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    name = _USERS + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
     if afresh or name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None

@@ -4,8 +4,11 @@ A whole party moves into the child, and not only its trainings. So users' code m
 copied between processes, and a meter of the process's CPU time sees the work. Every party survives a kill anyway.
 """
 
+import atexit
 import contextlib
 import functools
+import gc
+import io
 import math
 import signal
 import sys
@@ -19,6 +22,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.exits import exit_at_once
+from lowtide_core.plugins import forget_files
 from lowtide_core.processes.children import Context, follow_parent, how_it_ended, process_context, starting_children
 from lowtide_core.processes.watchdog import Call, Heartbeat, Watchdog
 
@@ -180,6 +184,8 @@ def _serve(call: Callable[[Any], object], messages: "Connection[Any, Any]", watc
         raise KeyboardInterrupt
 
     follow_parent(watchdog)
+    atexit._clear()  # those are the parent's
+    forget_files()
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
     try:
@@ -188,8 +194,18 @@ def _serve(call: Callable[[Any], object], messages: "Connection[Any, Any]", watc
     except BaseException as error:
         outcome = _Outcome(error=_portable(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _tidy_up()
     messages.send(outcome)
     exit_at_once(0)
+
+
+def _tidy_up() -> None:
+    """A child skips Python's shutdown, on which users' code may rely to write out its logs."""
+    atexit._run_exitfuncs()
+    for file in gc.get_objects():  # the parent's are frozen, and not among them
+        if issubclass(type(file), io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import re
+import signal
 
 import pytest
 
@@ -48,6 +50,36 @@ def test_the_timeout_is_the_experiments(tmp_path):
     settings = TINY | {"model.name": model_file(tmp_path, FAULTS["loop"][0]), "timing.timeout": "1s"}
     with pytest.raises(lowtide.Failed, match=r"no progress for [16] s.*timing\.timeout"):  # loading has longer
         lowtide.replay(None, settings, out=tmp_path / "run", workers=1)
+
+
+LOGGING = """
+import atexit
+log = open(__file__ + ".log", "w")
+atexit.register(lambda: log.closed or log.tell() and log.write("end"))
+
+def STRATEGY(fleet):
+    log.write(f"{fleet.round} ")
+    return fleet.available[:2]
+"""
+
+
+def test_what_users_code_leaves_for_pythons_exit_is_written(tmp_path):
+    (tmp_path / "own.py").write_text(LOGGING)
+    lowtide.replay(None, TINY | {"selection.strategy": str(tmp_path / "own.py")}, out=tmp_path / "run", train=False)
+    assert set((tmp_path / "own.py.log").read_text().split()) == {"0", "1", "2", "3", "end"}
+
+
+@pytest.mark.parametrize("command", [lowtide.replay, lowtide.run])
+def test_ctrl_c_while_the_workers_fork_is_not_lost(tmp_path, command):
+    pending = [signal.SIGINT]
+    os.register_at_fork(after_in_parent=lambda: pending and signal.raise_signal(pending.pop()))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            command(None, TINY, out=tmp_path, workers=2)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "cancelled"
 
 
 def test_a_live_run_works_where_an_event_loop_is_running(tmp_path):
