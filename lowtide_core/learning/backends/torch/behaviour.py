@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lowtide_core.learning.backends.torch.model import TorchModel, exclusive
+from lowtide_core import seeds
+from lowtide_core.learning.backends.torch.model import TorchModel, exclusive_torch
 from lowtide_core.learning.tensors import Behaviour, Outputs
 from lowtide_core.protocol.arrays import Tensors
 
@@ -78,7 +79,7 @@ def _outputs(model: TorchModel, trial: int, *, training: bool, nudged: bool = Fa
         if isinstance(layer, nn.modules.dropout._DropoutNd):
             layer.eval()
     try:
-        with exclusive(trial, others=0):  # Python and NumPy draw the same on every machine
+        with seeds.seeding_globals(0), exclusive_torch(trial):  # Python and NumPy draw the same on every machine
             scores = model.module(torch.from_numpy(inputs).view(_SAMPLES, *model.shape).to(model.device))
             values: NDArray[Any] = scores.double().cpu().numpy()
     except Exception:  # a user's model may expect other inputs

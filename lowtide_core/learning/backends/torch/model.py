@@ -29,13 +29,17 @@ from lowtide_core.protocol.arrays import Tensors
 
 
 @contextlib.contextmanager
-def exclusive(seed: int, *, others: int | None = None) -> Iterator[None]:
-    """Has torch to itself, on one thread and with generators of its own, so that results repeat.
+def exclusive(seed: int) -> Iterator[None]:
+    """Has torch, `random` and `numpy.random` to itself, all seeded, so that results repeat."""
+    with seeds.seeding_globals(seed), exclusive_torch(seed):
+        yield
 
-    `others` seeds Python and NumPy, if that is to differ from torch's seed.
-    """
+
+@contextlib.contextmanager
+def exclusive_torch(seed: int) -> Iterator[None]:
+    """Has torch to itself, on one thread and with a generator of its own."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    with seeds.seeding_globals(seed if others is None else others), watched("The model"), torch.random.fork_rng(gpus):
+    with seeds.LOCK, watched("The model"), torch.random.fork_rng(gpus):
         threads = torch.get_num_threads()
         torch.set_num_threads(int(os.environ.get("LOWTIDE_THREADS", "1")))
         torch.default_generator.manual_seed(seed)

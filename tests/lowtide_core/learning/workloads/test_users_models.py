@@ -82,7 +82,7 @@ UNREPEATABLE = {
 @pytest.mark.parametrize("parts", UNREPEATABLE.values(), ids=UNREPEATABLE)
 def test_a_training_does_not_depend_on_what_the_process_did_before(tmp_path, parts):
     model = model_file(tmp_path / "model.py", **parts)
-    alone, shared = trained(workload_of(model), 1), workload_of(model)
+    alone, shared = trained(workload_of(model_file(tmp_path / "copy.py", **parts)), 1), workload_of(model)
     random.random(), np.random.rand(), trained(shared, 0)
     assert trained(shared, 1) == alone
     join(shared, model)

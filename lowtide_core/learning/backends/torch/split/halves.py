@@ -16,7 +16,7 @@ from torch.nn import functional
 from lowtide_core import seeds
 from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch import trainer
-from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive
+from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive, exclusive_torch
 from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.backends.torch.split.cut_points import halves
 from lowtide_core.learning.settings import Training
@@ -44,7 +44,9 @@ class _Half:
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         # Only torch's generator crosses the cut. Python's and NumPy's start anew at each step, on each side.
-        with exclusive(self._seed, others=seeds.derive(self._seed, type(self).__name__, next(self._uses))):
+        seed = seeds.derive(self._seed, type(self).__name__, next(self._uses))
+        others = seeds.seeding_globals(seed) if self._model.package else contextlib.nullcontext()  # it takes 0.1 ms
+        with others, exclusive_torch(self._seed):
             generator.restore(self._model.device, self._random)
             yield
             self._random = generator.save(self._model.device, self._random)
