@@ -22,7 +22,7 @@ from lowtide_core.limits import MAX_DEVICES
 from lowtide_core.protocol.topics import METER_SUFFIX, metered_device
 from lowtide_profiles.library import load_profile
 
-_NEVER_KEPT = {"format", "name", "host", "port", "token", "authority", "keepalive_s", "attached"}
+_NEVER_KEPT = {"format", "release", "name", "host", "port", "token", "authority", "keepalive_s", "attached"}
 _HEADING = "# A Lowtide join file. Whoever can read it can pose as this device. Start it with: lowtide agent FILE\n"
 
 

@@ -12,6 +12,7 @@ from device_agent.config.join_file import read_join_file
 from lowtide.cli import app
 from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
+from lowtide_core import __version__
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.grid.readers.power import read_series
 from tests.support.lan import make_testbed
@@ -75,12 +76,14 @@ def test_a_replacement_keeps_the_options_that_are_not_given(tmp_path, old_file):
     testbed, path = make_testbed(tmp_path, "pi", **options), tmp_path / "pi.join"
     old_token = read_join_file(path).token
     (tmp_path / "grid.csv").unlink()
-    path.write_text(path.read_text().replace('"lte"', '"5g"')) if old_file == "edited" else path.unlink()
+    path.write_text(path.read_text().replace('"lte"', '"5g"').replace("release =", "#"))
+    if old_file == "gone":
+        path.unlink()
     assert enrol_command(testbed, "--replace", "--hours", "23-1", "--no-share-data", "--out", path).exit_code == 0
     device = device_of(path)
     assert (device.signal.actual(NOON, NOON + 3600), device.hours(), device.allows) == (212, (0, 23), {"details"})
     assert device.link == ("5g" if old_file == "edited" else "lte")
-    assert not testbed.accounts.admits("pi", old_token)
+    assert not testbed.accounts.admits("pi", old_token) and read_join_file(path).release == __version__
 
 
 def test_a_replacement_with_another_grid_drops_the_time_zone_that_was_guessed(tmp_path, monkeypatch):
