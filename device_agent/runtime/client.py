@@ -180,9 +180,11 @@ class RunClient:
         if task is None or now is None or runner.busy or self.run.result is not None:
             runner.assign(task)
             return None
-        starts = []
+        intensity, starts = self.ledger.accountant.intensity, []
         with contextlib.suppress(Uncovered):
-            starts = [start for start, end in self.ledger.accountant.intensity.window(task.round) if end > now]
+            starts = [start for start, end in intensity.window(task.round) if end > now]
+        if now >= intensity.clock.stretch(task.round)[1] and intensity.own_hours(now, now + 1):
+            starts = [now]  # the run is behind its clock, as after a slow start, and catches up
         if not starts:
             self.run.result = TaskResult(*task.key, problem=UNAVAILABLE)
             self._send(False)

@@ -82,10 +82,10 @@ class RoundIntensity:
 
         `end` is when it ended, on the wall clock. On any other, work that does not fit began as the window opened.
         """
-        spans = self.window(round) if seconds else []
         if end is not None:
-            fits = not spans or sum(max(0.0, min(end, b) - max(end - seconds, a)) for a, b in spans) > seconds - 1
-            return self.signal.actual(end - seconds, end), fits
+            own_s = sum(b - a for a, b in self.own_hours(end - seconds, end))
+            return self.signal.actual(end - seconds, end), own_s > seconds - 1
+        spans = self.window(round) if seconds else []
         if not spans or seconds <= sum(b - a for a, b in spans):
             return self.actual(round), True
         return self.signal.actual(spans[0][0], spans[0][0] + seconds), False
@@ -111,14 +111,15 @@ class RoundIntensity:
 
     def _window(self, round: int, made_in: int) -> list[Span]:
         if (spans := self._spans.get(round)) is None:
-            spans = self._cache(self._spans, round, self._own_hours(round))
+            spans = self._cache(self._spans, round, self.own_hours(*self.clock.stretch(round)))
         if self._cleanest_hour and spans:
             forecast = self._look_up(made_in)
             return [min(spans, key=lambda span: forecast(*span))]
         return spans
 
-    def _own_hours(self, round: int) -> list[Span]:
-        start, end = self.clock.stretch(round)
+    def own_hours(self, start: float, end: float) -> list[Span]:
+        """The parts of that time in which the device may work."""
+        whole_day = end - start >= DAY_S
         hours: list[tuple[int, Span]] = []
         while start < end:
             local = datetime.fromtimestamp(start, self._zone)
@@ -126,7 +127,7 @@ class RoundIntensity:
             hours.append((local.hour, (start, stop)))
             start = stop
         spans = [span for hour, span in hours if hour in self._hours]
-        if not spans and self.clock.round_s >= DAY_S:  # a change of the clocks skipped its only hour
+        if not spans and whole_day:  # a change of the clocks skipped its only hour
             spans = [span for hour, span in hours if (hour - 1) % 24 in self._hours]
         return spans
 

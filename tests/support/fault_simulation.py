@@ -53,6 +53,7 @@ class TroubledWorld(World):
         self.resolved = replace(self.resolved, workload=workload)
         self.devices = {name: replace(d, shared=(workload, self.resolved.codec)) for name, d in self.devices.items()}
         self.began, self.restores, self.failure = [], {}, ""  # each training's run, device and time
+        self.known_at_restore = Counter()
         self.completed = []  # likewise, of those that ran in one piece
         self.starts, self._server_s = Counter(), self.rng.choice([0.0, 0.01, 0.1])
         self.runs = {"5eed": (self.store, self.blobs)}
@@ -127,7 +128,12 @@ class TroubledWorld(World):
             [*self._agenda, (len(self.published) + self.rng.randrange(200), self.rng.random(), restore)]
         )
 
+    def known_trainings(self, name):
+        ledger = self.runs["5eed"][0].ledger()
+        return sum((e.device, e.activity) == (name, "training") and e.grams is not None for e in ledger)
+
     def _restore(self, name, state, blobs):
+        self.known_at_restore[name] = self.known_trainings(name)
         self.crash(name, downtime_s=1)
         self.disks[name].state, self.disks[name].blobs, self.restores[name] = state, blobs, len(self.published)
 
@@ -199,7 +205,7 @@ def _check_ledger(world, mode, steady):
         if device.participation == "finished":
             since = -1 if steady else world.restores.get(device.name, -1)
             assert rows >= sum(when > since for when in began), "work went unrecorded"
-            known = sum((e.device, e.activity) == (device.name, "training") and e.grams is not None for e in ledger)
+            known = world.known_trainings(device.name) - world.known_at_restore[device.name]
             since = world.restores.get(device.name, -1)
             completed = sum(
                 (run, name) == ("5eed", device.name) and when > since for run, name, when in world.completed

@@ -33,7 +33,10 @@ class Budget:
             return f"the budget of {budget:g} g cannot be kept without a forecast: {error}"
         unreported = sum(bool(device.ledger.owed) and device.awake for device in self._context.devices)
         estimated *= 1 + unreported / max(1, len(self._mode.trainers(round)))  # late devices are still at work
-        margin = _MARGIN * max(1.0, *progress.overruns) if progress.overruns else _FIRST_MARGIN
+        margin = _MARGIN * max([1.0, *progress.overruns])
+        steady = all(signal.info.origin == "constant" for signal in self._resolved.signals.values())
+        if not progress.overruns and (self._resolved.policy.real_time or not steady):
+            margin = _FIRST_MARGIN
         needed = spent + margin * (estimated + closing)
         return f"the next round could overrun the budget of {budget:g} g, with {needed:.3g} g" * (needed > budget)
 

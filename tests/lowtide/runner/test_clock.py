@@ -60,3 +60,10 @@ def test_devices_follow_a_clock_that_was_corrected(tmp_path, monkeypatch):
     hours = {e.round: (e.start - start) // 3600 for e in world.run().store.ledger() if e.activity == "training"}
     assert hours == {round: round + 12 * (round >= 3) for round in range(8)}
     assert not any(record.flags for record in world.store.rounds())
+
+
+def test_a_fleet_that_joins_after_the_first_round_is_over_still_trains_in_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(0, 20, 2))
+    world = World(tmp_path, settings=HOURLY | {"clock.round": "20s"}).start(COORDINATOR)
+    world.bus.at(38, lambda: world.start(*world.devices))
+    assert [(record.merged, record.flags) for record in world.run().store.rounds()] == [(2, ())] * 8
