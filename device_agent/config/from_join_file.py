@@ -8,7 +8,7 @@ from pathlib import Path
 from device_agent.availability.hours import open_availability
 from device_agent.config import attachments
 from device_agent.config.device_config import DeviceConfig
-from device_agent.config.join_file import FIRST_RELEASE, JoinFile, parse_hours
+from device_agent.config.join_file import FIRST_RELEASE, JoinFile, check_shelf, parse_hours
 from device_agent.energy.metered import open_estimator
 from lowtide_core.errors import require
 from lowtide_core.file_ref import FileRef, map_files
@@ -45,10 +45,7 @@ def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     signal = open_signal(join.grid)
     zone = time_zone(join.timezone or home_time_zone(signal) or "UTC")
     estimator = open_estimator(join.meter, load_profile(join.profile) if join.profile else None, join.name, home)
-    require(
-        join.share_details or estimator.whole_meter is None or estimator.whole_meter.shelf != "lead",
-        "A shelf's lead reports the meter's total, so it must share its details. Enrol it with --share-details.",
-    )
+    check_shelf(join, estimator.whole_meter.shelf if estimator.whole_meter else None)
     availability = open_availability(parse_hours(join.hours), join.require_charging, zone, home)
     allows = frozenset(what for what in ("details", "data", "activations") if getattr(join, f"share_{what}"))
     own = OwnFiles(join.model, join.data, join.environment, join.production, join.demand_response)

@@ -122,3 +122,10 @@ def read_join_file(path: Path) -> JoinFile:
     except (ssl.SSLError, TypeError, ValueError):
         raise Refused(f"In {path}, the authority's certificate is damaged. Copy the file again.") from None
     return join
+
+
+def check_shelf(join: JoinFile, role: str | None) -> None:
+    require(
+        join.share_details or role != "lead",
+        "A shelf's lead reports the meter's total, so it must share its details. Enrol it with --share-details.",
+    )

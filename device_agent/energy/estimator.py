@@ -38,6 +38,7 @@ class EnergyEstimator:
 
     def __init__(self, name: str, profile: Profile | None) -> None:
         self.name, self.profile = name, profile
+        self.description = name  # for its owner
         self.sleep_watts = profile.sleep_watts if profile else SLEEP_WATTS
         self.battery_joules = profile.battery_joules if profile else None
         self._costs: dict[WorkSize, Cost] = {}

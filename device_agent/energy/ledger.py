@@ -4,6 +4,7 @@ from typing import cast
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.radio import RadioTail
+from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import Batch, RunState
 from lowtide_core.accounting import units
 from lowtide_core.accounting.accountant import CarbonAccountant
@@ -80,7 +81,12 @@ class DeviceLedger:
         if self.power is not None and cost.scope == "wall":  # a companion tells its scope only with a reading
             self.power = self.power.with_efficiency(1.0)
         cost = self.as_recorded(cost)
-        self.record(self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail))
+        entry = self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail)
+        if (tally := self._run.tally) is not None and tally.pool is not None and cost.note.startswith(TOO_SHORT):
+            tally.held.append(entry)
+            self.changed = True
+        else:
+            self.record(entry)
 
     def record_traffic_and_idle(self, round: int) -> None:
         run, estimator, now = self._run, self._device.estimator, self.instant()

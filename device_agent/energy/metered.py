@@ -8,7 +8,7 @@ from device_agent.energy.companion import COMPANION, Companion
 from device_agent.energy.estimator import EnergyEstimator, Measured, Reading
 from device_agent.meters import ContinuousMeter, Meter, MeterLock, Place, Window
 from device_agent.meters.cpu_time import CpuTime, assumed_core_watts
-from device_agent.meters.support.factory import open_meter
+from device_agent.meters.support.factory import open_working_meter
 from device_agent.meters.support.lock import RETRY_S
 from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost, WorkSize
@@ -75,6 +75,7 @@ class MeterEstimator(EnergyEstimator):
         self._reading: Reading = reader
         self._lock = MeterLock(reader.shared_as)
         self._idle_lock, self._counts_idle = MeterLock(f"idle {reader.shared_as}"), False
+        self._told_of_sharing = reader.shared_as is None
         self._meter = meter = reader.meter if isinstance(reader, LocalMeterReader) else None
         if isinstance(meter, ContinuousMeter) and meter.scope in WHOLE_DEVICE and meter.cheap:
             self.whole_meter = meter
@@ -118,6 +119,9 @@ class MeterEstimator(EnergyEstimator):
     def start(self, machine: Machine) -> Coroutine[None]:
         failures = 0
         while not (yield from compute(self._lock.take)):
+            if not self._told_of_sharing:
+                machine.notify(f"Another agent on this machine uses the meter {self.name}, so they take turns to work.")
+                self._told_of_sharing = True
             yield from wait(None, machine.port.now + _LOCK_RETRY.delay_s(failures))
             failures += 1
         try:
@@ -144,6 +148,7 @@ class ShelfEstimator(EnergyEstimator):
     def __init__(self, meter: ContinuousMeter, profile: Profile) -> None:
         super().__init__(profile.name, profile)
         self.whole_meter = self._meter = meter
+        self.description = f"{meter.name} (shelf {meter.shelf}), with its work from the profile {profile.name}"
 
     def power(self, table: Coefficients) -> DevicePower:
         return _as_metered(super().power(table), self._meter, table)
@@ -167,7 +172,7 @@ def open_estimator(meter: str | None, profile: Profile | None, device: str, home
         return EnergyEstimator(profile.name, profile)
     if meter == COMPANION:
         return MeterEstimator(Companion(device), profile)
-    opened = open_meter(meter, Place(home))
+    opened = open_working_meter(meter, Place(home))
     if not opened.shelf:
         return MeterEstimator(LocalMeterReader(opened), profile)
     if not isinstance(opened, ContinuousMeter) or opened.scope not in WHOLE_DEVICE:

@@ -9,13 +9,12 @@ from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
 from device_agent.energy.ledger import DeviceLedger
 from device_agent.energy.radio import RadioTail
 from device_agent.energy.seat import Seat
-from device_agent.energy.tally import Mark, Stretch, Tally, share_of_member, shares_of
+from device_agent.energy.short_work import ShortWork
+from device_agent.energy.tally import Mark, Stretch, Tally, failure_note, share_of_member, shares_of
 from device_agent.meters import ContinuousMeter
-from device_agent.meters.cpu_time import assumed_core_watts
 from device_agent.meters.support.counter import Count, EnergyCounter
-from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import RunState
-from lowtide_core.accounting.cost import WHOLE_DEVICE, Cost
+from lowtide_core.accounting.cost import Cost
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.runtime.coroutines import Cancelled, Condition, Coroutine, compute, wait_until
 from lowtide_core.runtime.machine import Machine
@@ -33,10 +32,11 @@ class Reconciler:
     ) -> None:
         assert ledger.power is not None
         self._machine, self._run, self._ledger, self._meter, self._power = machine, run, ledger, meter, ledger.power
-        self._profile = device.estimator.profile
         self._seat = Seat(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
         self._tally = run.tally = run.tally or Tally(self._seat.leads, meter.name)
-        self._calibration = Calibration(self._tally, meter.shortest_s, meter.idle_watts, self._power.rest_watts)
+        self._calibration = Calibration(self._tally, meter.idle_watts, self._power.rest_watts)
+        self._short_work = ShortWork(self._tally, meter, device.estimator.profile)
+        self._told_failure, self._told_of_sharing = "", False
         ledger.radio = RadioTail(self._tally, ledger.link, ledger.table, lambda: machine.port.now)
         self._counter: EnergyCounter | None = None
         self._changed, self._ready, self._working = Condition(), False, False
@@ -55,6 +55,8 @@ class Reconciler:
         self._changed.notify_all()
 
     def cancel(self) -> None:
+        if self._tally.latest is not None:
+            self._close_pool(self._tally.latest, early=True)
         self._handle.cancel()
 
     def reading(self, expected: Cost) -> Self:
@@ -65,8 +67,7 @@ class Reconciler:
     def start(self, machine: Machine) -> Coroutine[None]:
         assert self._counter is not None
         self._working = self._counter.working = True
-        self._tally.working_since = self._mark((yield from compute(self._counter.read)))
-        self._calibration.close_pool(self._tally.working_since, alone=self._seat.alone)
+        self._tally.working_since = self._close_pool(self._mark((yield from compute(self._counter.read))))
         self._began, self._ledger.changed = machine.port.now, True
 
     def stop(self, machine: Machine) -> Coroutine[Cost]:
@@ -77,17 +78,18 @@ class Reconciler:
         self._working, counter.working, tally.working_since = False, False, None
         short, self.stood_in = False, bool(counter.failure or stretch.unread_s or meter.shelf)
         if counter.failure or stretch.unread_s:
-            cost = replace(expected, source="modelled", note=counter.failure or "the meter missed a part of it")
+            note = failure_note(counter.last_failure) if counter.last_failure else "the meter missed a part of it"
+            cost = replace(expected, source="modelled", note=note)
         elif meter.shelf:
             cost = expected
         elif short := stretch.seconds < meter.shortest_s:
-            cost = self._cost_of_short(seconds)
+            cost = self._short_work.add(stretch, seconds, self._calibration.idle_watts)
         else:
             cost = stretch.as_cost(self._meter, self._calibration.idle_watts)
         joules = self._ledger.as_recorded(cost).joules or 0.0
-        if short:
-            self._calibration.note_short_work(stretch, joules)
-        if not (stretch.unread_s and tally.leads):
+        if counter.failure and not stretch.unread_s:
+            tally.unseen_joules += joules
+        elif not (short or stretch.unread_s):
             tally.work_joules += joules
         self._settle(self._mark(stretch.end.count))
         return cost
@@ -111,7 +113,7 @@ class Reconciler:
         else:
             count = yield from compute(counter.close)
             self._ledger.record_traffic_and_idle(last_round := max(0, self._run.round - 1))
-            self._settle(self._mark(count), last_round)
+            self._settle(self._close_pool(self._mark(count), early=True), last_round)
             if tally.leads and abs(tally.unattributed_joules) > _MOST_UNATTRIBUTED * count.joules and self._seat.alone:
                 self._machine.notify(
                     f"{tally.unattributed_joules:.3g} J of the {count.joules:.3g} J that {self._meter.name} counted "
@@ -162,9 +164,9 @@ class Reconciler:
         stretch, alone = Stretch(tally.latest, self._mark(count)), self._seat.alone
         if stretch.seconds >= 0.9 * seconds:
             self._calibration.note_rest(stretch, alone=alone)
-        self._calibration.close_pool(stretch.end, alone=alone)
+        mark = self._close_pool(stretch.end)
         if self._run.round != self._round or count.at - tally.settled.count.at >= HOUR_S:
-            self._settle(stretch.end)
+            self._settle(mark)
         elif count.at // _SAVE_S != stretch.start.count.at // _SAVE_S:
             self._ledger.changed = True
 
@@ -172,30 +174,49 @@ class Reconciler:
         tally = self._tally
         if not self._power.on_shelf and self._seat.on_shelf:
             self._power = self._ledger.power = replace(self._power, on_shelf=True)
+        if tally.unseen_joules and tally.latest is not None and count.at > tally.latest.count.at:
+            tally.work_joules += tally.unseen_joules * (count.unread_s == tally.latest.count.unread_s)
+            tally.unseen_joules = 0.0
+        self._tell_news()
         tally.latest = Mark(count, tally.traffic_joules + self._ledger.unrecorded_joules(), tally.work_joules)
         return tally.latest
 
-    def _cost_of_short(self, seconds: float) -> Cost:
-        meter, profile, idle_watts = self._meter, self._profile, self._calibration.idle_watts
-        if (watts := self._calibration.short_watts) is not None:
-            basis = "as the meter read over earlier work"
-        elif profile is not None and profile.scope in WHOLE_DEVICE:
-            watts, basis = max(0.0, profile.active_watts - profile.idle_watts), f"as in the profile {profile.name}"
-        else:
-            watts, basis = assumed_core_watts(meter.place), "assumed"
-        note = f"{TOO_SHORT} {meter.name}: its time at {watts:.4g} W above idle, {basis}"
-        joules = (idle_watts + watts) * seconds
-        return Cost(joules, seconds, "modelled", meter.name, meter.covers, note, idle_watts, meter.scope)
+    def _close_pool(self, mark: Mark, *, early: bool = False) -> Mark:
+        """Records the short work that is held, if that is due. Gives the mark, with that work in it."""
+        if not (self._short_work.is_due(mark) or (early and self._tally.pool)):
+            return mark
+        for row in self._short_work.close(mark, self._calibration.idle_watts, alone=self._seat.alone):
+            self._tally.work_joules += row.joules or 0.0
+            self._ledger.record(row)
+        self._ledger.changed = True
+        return self._mark(mark.count)
+
+    def _tell_news(self) -> None:
+        """Each is said once: that the meter is shared, and each new cause of its failure."""
+        name, failure = self._meter.name, self._counter.last_failure if self._counter else ""
+        if failure and failure != self._told_failure:
+            self._told_failure = failure
+            self._machine.notify(f"The meter {name} failed, and what it misses is modelled. {failure}")
+        if not self._told_of_sharing and self._seat.shared:
+            self._told_of_sharing, who = True, "This one" if self._seat.leads else "The other"
+            self._machine.notify(
+                f"Another agent on this machine is behind the same meter, {name}. {who} reports its total. "
+                "If the meters are separate, give each a shared_as of its own."
+            )
 
     def _settle(self, mark: Mark, round: int | None = None, *, awake: bool = False) -> None:
         """Records the rest and the remainder up to this mark. `awake`: no gap in the counts was a suspend."""
-        tally, meter, run = self._tally, self._meter, self._run
-        assert tally.settled is not None and self._counter is not None
-        stretch, tally.settled, self._round = Stretch(tally.settled, mark), mark, run.round
+        tally, meter, run, counter = self._tally, self._meter, self._run, self._counter
+        assert tally.settled is not None and counter is not None
+        stretch = Stretch(tally.settled, mark)
+        if counter.failure and not stretch.unread_s:  # its count stands still, and the next readout makes up for it
+            return
+        failure = counter.failure or ("" if self._power.suspends and not awake else counter.last_failure)
+        tally.settled, self._round, counter.last_failure = mark, run.round, counter.failure
         shares = [share_of_member(stretch)]
         if tally.leads:
             power = replace(self._power, suspends=False) if awake else self._power
-            shares = list(shares_of(stretch, self._calibration.idle_watts, power, self._counter.failure))
+            shares = list(shares_of(stretch, self._calibration.idle_watts, power, failure))
         round = min(run.round, run.config.rounds - 1) if round is None else round
         for share in shares:
             tally.unattributed_joules += share.joules * (share.activity == "unattributed")

@@ -26,6 +26,11 @@ class Seat:
         return self._private and (self._shelf == "member" or (self._locks and not self._lead.is_free()))
 
     @property
+    def shared(self) -> bool:
+        """Whether another agent of this run, on this machine, is behind the same meter."""
+        return self._locks and not self.alone
+
+    @property
     def alone(self) -> bool:
         """Whether the meter sees no other device of this run."""
         if self._shelf or not self.leads or self.on_shelf:

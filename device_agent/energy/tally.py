@@ -7,8 +7,9 @@ from typing import NamedTuple
 from device_agent.meters import Meter
 from device_agent.meters.support.counter import Count
 from lowtide_core.accounting.cost import Cost
-from lowtide_core.accounting.ledger import ON_SHELF, Activity, Boundary, Entry
+from lowtide_core.accounting.ledger import METER_FAILED, ON_SHELF, Activity, Boundary, Entry
 from lowtide_core.accounting.power import DevicePower
+from lowtide_core.limits import MAX_TEXT
 
 _UNREAD = "the meter was not read, and has no counter that kept running: the agent was stopped, or the device suspended"
 
@@ -83,6 +84,10 @@ class Tally:
     quiet_watts: list[float] = field(default_factory=list)  # of the latest stretches without work
     short_joules: float = 0.0  # above idle, of all work that was too short for the meter and has been measured in bulk
     short_s: float = 0.0
+    pool: Mark | None = None  # where the window began that holds the short work below
+    held: list[Entry] = field(default_factory=list)  # short work, kept from the ledger until that window closes
+    held_until: float = 0.0  # when the last of it ended
+    unseen_joules: float = 0.0  # of work while a failed counter stood still, which may yet count it
 
 
 class Share(NamedTuple):
@@ -118,12 +123,18 @@ def shares_of(stretch: Stretch, idle_watts: float, power: DevicePower, failure: 
         guesses = (
             [Share("sleep", power.rest_watts * unread_s, unread_s)] if asleep else _awake(unread_s, idle_watts, power)
         )
-        yield from (share._replace(measured=False, note=failure or _UNREAD) for share in guesses)
+        note = failure_note(failure) if failure else _UNREAD
+        yield from (share._replace(measured=False, note=note) for share in guesses)
+
+
+def failure_note(cause: str) -> str:
+    return f"{METER_FAILED}: {cause}"[:MAX_TEXT]
 
 
 def share_of_member(stretch: Stretch) -> Share:
     """The leader's `unattributed` holds this device's work and traffic, so this takes them out again."""
-    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules, note=ON_SHELF)
+    read = 1 - stretch.unread_s / stretch.seconds if stretch.unread_s else 1
+    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules * read, measured=False, note=ON_SHELF)
 
 
 def _awake(seconds: float, idle_watts: float, power: DevicePower) -> list[Share]:

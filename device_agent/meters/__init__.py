@@ -8,6 +8,7 @@ Everything here blocks. Inside a run, `device_agent.energy.metered` drives a met
 
 from device_agent.meters.base import (
     THIS_DEVICE,
+    Charging,
     Energy,
     Meter,
     MeterError,
@@ -23,4 +24,4 @@ from device_agent.meters.support.window import Window, measure
 
 __all__ = ["METERS", "THIS_DEVICE", "MeterLock", "Place", "Window", "measure", "open_meter"]
 __all__ += ["ContinuousMeter", "CountingMeter", "Energy", "Meter", "Readout", "SampledMeter"]
-__all__ += ["MeterError", "NotPermitted", "Unreadable", "Unsupported"]
+__all__ += ["Charging", "MeterError", "NotPermitted", "Unreadable", "Unsupported"]

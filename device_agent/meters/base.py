@@ -34,6 +34,10 @@ class Unreadable(MeterError):
     """This reading failed. The next may succeed."""
 
 
+class Charging(Unreadable):
+    """The meter works, but a battery on its charger tells nothing of the load."""
+
+
 def _is_android() -> bool:
     return hasattr(sys, "getandroidapilevel") or "ANDROID_ROOT" in os.environ
 
@@ -73,7 +77,9 @@ class Meter(ABC):
     includes_idle = True  # whether it also sees what is drawn at rest
     idle_watts: float | None = None  # as its owner gives it; default: measured
     seen_idle_watts: float | None = None  # read before the first window
-    shared_as: str | None = THIS_DEVICE  # users of one name take turns; None if it sees this process alone
+    # Those who use one name are behind one meter; None if it sees this process alone.
+    # For a user's own meter the default is its class with its options.
+    shared_as: str | None = THIS_DEVICE
 
     def __init__(self, place: Place) -> None:
         self.place = place

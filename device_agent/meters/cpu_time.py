@@ -3,6 +3,7 @@ import time
 
 from device_agent.meters import Energy, Meter, Place
 from lowtide_core.accounting.cost import Hardware
+from lowtide_core.accounting.ledger import CPU_TIME_MODEL
 
 _PHONE_WATTS = 2.0  # assumed, as in the Pixel profiles
 _BOARD_WATTS = 0.75  # a Raspberry Pi 4 is documented at 3 W idle, and 6 W with four cores stressed
@@ -24,7 +25,7 @@ def assumed_core_watts(place: Place) -> float:
 class CpuTime(Meter):
     """Not a meter but a model: this process's CPU time, at an assumed power for each busy core."""
 
-    name = "cpu-time model"
+    name = CPU_TIME_MODEL
     covers = "this process's CPU time"
     source = "modelled"
     includes_idle = False

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from device_agent.meters import Place, SampledMeter, Unreadable, Unsupported
+from device_agent.meters import Charging, Place, SampledMeter, Unreadable, Unsupported
 from device_agent.meters.support import battery as _battery
 from device_agent.meters.support.system import attribute, entries
 
@@ -67,7 +67,7 @@ class PowerSupply(SampledMeter):
 
     def watts(self) -> float:
         if is_on_charger(self.place):
-            raise Unreadable(_battery.CHARGING)
+            raise Charging(_battery.CHARGING)
         return sum(battery.watts() for battery in batteries(self.place) if battery.text("status") == "Discharging")
 
 

@@ -1,7 +1,7 @@
 import json
 from dataclasses import dataclass
 
-from device_agent.meters import Place, SampledMeter, Unreadable
+from device_agent.meters import Charging, Place, SampledMeter, Unreadable
 from device_agent.meters.support import battery as _battery
 from device_agent.meters.support.system import excerpt, find_program, output_of
 
@@ -46,7 +46,7 @@ class Termux(SampledMeter):
     def watts(self) -> float:
         status = self.status()
         if status.plugged:
-            raise Unreadable(_battery.CHARGING)
+            raise Charging(_battery.CHARGING)
         amperes, volts = _battery.amperes(status.current), self._volts or status.volts
         if volts is None:
             raise Unreadable("Termux:API before 0.51 gives no voltage. Upgrade it, or write termux,volts=3.85.")

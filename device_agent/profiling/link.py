@@ -8,8 +8,8 @@ from typing import Protocol
 from device_agent.meters import Meter
 from device_agent.profiling.recorder import read, read_idle_watts
 from lowtide_core.accounting.cost import WHOLE_DEVICE
+from lowtide_core.accounting.link import MEASURED_LINKS
 from lowtide_core.errors import Failed, require
-from lowtide_profiles.links import MEASURED_LINKS
 
 _MESSAGE_BYTES = 250_000
 _TAIL_S = {"network_fixed": 1.0, "network_mobile": 20.0}  # a radio stays up this long, at most, after a connection

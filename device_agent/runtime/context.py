@@ -11,7 +11,7 @@ from device_agent.energy.reconciler import Reconciler
 from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import AgentState, RunState
 from lowtide_core.accounting.cost import Cost, WorkSize
-from lowtide_core.accounting.ledger import Activity, Entry
+from lowtide_core.accounting.ledger import ASSUMED_POWER, CPU_TIME_MODEL, Activity, Entry
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused
 from lowtide_core.learning.tensors import join_groups, split_groups
@@ -161,7 +161,9 @@ class DeviceContext:
             cost = replace(cost, source="modelled", note="it was cut short, and is counted as if whole")
         run.running, recorded = None, cost
         if cost.joules is None and TOO_SHORT in cost.note and self.ledger.power is not None:
-            recorded = replace(expected or self.expected(size), source="modelled", note=cost.note)
+            guess = expected or self.expected(size)
+            note = f"{ASSUMED_POWER}: {cost.note}" if guess.meter == CPU_TIME_MODEL else cost.note
+            recorded = replace(guess, source="modelled", note=note)
         elif cost.joules is None:
             self.machine.notify(f"The energy of that work is unknown. {cost.note}")
         self.ledger.record_work(round, activity, attempt, recorded, detail)

@@ -13,7 +13,7 @@ from device_agent.config.from_join_file import open_device, with_full_paths
 from device_agent.config.join_file import JoinFile, read_join_file
 from device_agent.energy.companion import serve_meter
 from device_agent.meters.base import Place
-from device_agent.meters.support.factory import open_meter
+from device_agent.meters.support.factory import open_working_meter
 from device_agent.runtime.agent import Agent
 from device_agent.runtime.state import Changes
 from device_agent.runtime.state_dir import StateDir
@@ -57,7 +57,7 @@ def serve_companion(path: Path, host: str | None, folder: Path | None, overrides
     )
     folder = folder or join.default_home()
     join = with_full_paths(join, path.parent, folder, overrides)
-    asyncio.run(serve_meter(open_meter(join.meter or "adb", Place(folder)), join.endpoint(host), say))
+    asyncio.run(serve_meter(open_working_meter(join.meter or "adb", Place(folder)), join.endpoint(host), say))
 
 
 def serve(path: Path, host: str | None, folder: Path | None, overrides: Mapping[str, str], *, one_run: bool) -> None:
@@ -119,7 +119,8 @@ def _serve_device(
 
     try:
         suspend, device = open_suspend(join.suspend, on_wall_clock, say), open_device(join, folder)
-        say(f"{device.name}: grid {device.signal.info.label}, energy from {device.estimator.name}, state in {folder}")
+        grid, energy = device.signal.info.label, device.estimator.description
+        say(f"{device.name}: grid {grid}, energy from {energy}, state in {folder}")
         say(f"Waiting for an experiment at {endpoint.host}:{endpoint.port}.")
         _record_crash(state, crash)
         log.started()

@@ -21,7 +21,7 @@ from lowtide_coordinator.storage.record import Record
 from lowtide_core.accounting import units
 from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
 from lowtide_core.accounting.ledger import COMMUNICATION, CONNECTION, Entry
-from lowtide_core.accounting.link import Link
+from lowtide_core.accounting.link import MEASURED_LINKS, Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
 from lowtide_core.format_1 import mark_traces
@@ -29,7 +29,7 @@ from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.runtime.policy import POLICIES
 from lowtide_core.settings import TomlTable, merged, parse_table
 from lowtide_profiles.library import load_profile
-from lowtide_profiles.links import MEASURED_LINKS, load_link, preset_links
+from lowtide_profiles.links import load_link, preset_links
 from lowtide_profiles.power import power_of
 
 _GRID_KEYS = ("fleet.grids", "fleet.basis", "fleet.timezone", "server.grid", "clock.start")
@@ -119,6 +119,8 @@ def reprice(folder: Path, settings: Mapping[str, Any]) -> tuple[Repriced, RunSce
         assumed_connections=uncounted,
     )
     figures = _figures(before.mode, rows, on_server, len(rounds), fmean(len(round.devices) for round in rounds))
+    if powers is not None:
+        figures |= _supplies([powers[device.name] for device in devices if device.name])
     return repriced, RunScenario(_on_a_flat_grid(after), figures)
 
 
@@ -139,6 +141,12 @@ def _powers(experiment: Experiment, devices: list[DeviceRecord], table: Coeffici
         profile = profiles[device.device_index % len(profiles)]
         powers[device.name] = device.power(functools.partial(assumed, profile), table)
     return powers
+
+
+def _supplies(powers: list[DevicePower]) -> dict[str, Any]:
+    """The devices' mean loss, and the hardware that loses most. A meter at the wall has left none to add."""
+    efficiency = 1 / fmean(1 / power.efficiency for power in powers)
+    return {"efficiency": efficiency, "hardware": min(powers, key=lambda power: power.efficiency).hardware}
 
 
 def _on_a_flat_grid(experiment: Experiment) -> Experiment:

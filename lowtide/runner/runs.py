@@ -8,7 +8,7 @@ import itertools
 import json
 from pathlib import Path
 
-from device_agent.meters.support.factory import open_meter
+from device_agent.meters.support.factory import open_working_meter
 from lowtide.config.legacy import as_begun
 from lowtide.runner.handle import Observer, open_run
 from lowtide_coordinator.config.experiment import Experiment
@@ -33,7 +33,7 @@ def run_experiment(
     with fewer_collections():
         resolved = prepare(as_begun(experiment, out), policy)
     if experiment.fleet.meter is not None:
-        open_meter(experiment.fleet.meter)  # one that does not work is refused before the folder is made
+        open_working_meter(experiment.fleet.meter)  # one that does not work is refused before the folder is made
     return open_run(resolved, out, observer, functools.partial(drive, workers=workers))
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
-from device_agent.energy.tally import Mark, Stretch, Tally, shares_of
-from device_agent.meters import ContinuousMeter, Meter, Window, open_meter
+from device_agent.energy.tally import Mark, Stretch, Tally, failure_note, shares_of
+from device_agent.meters import ContinuousMeter, Meter, Window
 from device_agent.meters.cpu_time import CpuTime
 from device_agent.meters.support.counter import EnergyCounter
+from device_agent.meters.support.factory import open_working_meter
 from device_agent.meters.support.window import TOO_SHORT
 from lowtide_coordinator.accounting.server_meter import ServerReading
 from lowtide_coordinator.config.resolved import ResolvedExperiment
@@ -38,8 +39,9 @@ class WorkMeter:
         finally:
             modelled, cost = cpu_time.close(), close().as_recorded("physical")
             if cost.joules is None:
-                why = f"{TOO_SHORT} {self._meter.name}" if cost.seconds < self._meter.shortest_s else cost.note
-                cost = replace(modelled, note=f"{modelled.note}; {why}")
+                short = cost.seconds < self._meter.shortest_s and (TOO_SHORT in cost.note or not cost.note)
+                why = f"{TOO_SHORT} {self._meter.name}" if short else failure_note(cost.note)
+                cost = replace(modelled, note=f"{why}; {modelled.note}")
             else:  # the meter's own note is of this window alone
                 cost = replace(cost, note=cost.note if cost.source == "modelled" else "")
             self._add(cost)
@@ -66,7 +68,7 @@ class WholeServerMeter(WorkMeter):
     def __init__(self, meter: ContinuousMeter, counter: EnergyCounter, *, alone: bool) -> None:
         super().__init__(meter)
         self._counter, self._alone = counter, alone
-        self._calibration = Calibration(Tally(True, meter.name), meter.shortest_s, meter.idle_watts, 0.0)
+        self._calibration = Calibration(Tally(True, meter.name), meter.idle_watts, 0.0)
         self._settled = self._mark()
         if not self._calibration.knows_idle:
             baseline = Baseline(self._settled, meter.shortest_s)
@@ -78,7 +80,10 @@ class WholeServerMeter(WorkMeter):
 
     def read(self, round: int) -> ServerReading:
         meter, stretch = self._meter, Stretch(self._settled, self._mark())
-        self._settled, shares = stretch.end, shares_of(stretch, self._calibration.idle_watts, _ALWAYS_ON)
+        if self._counter.failure and not stretch.unread_s:  # the next readout makes up for it
+            return super().read(round)
+        self._settled, failure = stretch.end, self._counter.last_failure
+        shares = shares_of(stretch, self._calibration.idle_watts, _ALWAYS_ON, failure)
         rest = [replace(share.as_entry(round, meter), detail="server") for share in shares if share.joules]
         return super().read(round)._replace(rest=rest if self._alone else [])
 
@@ -90,8 +95,8 @@ class WholeServerMeter(WorkMeter):
 
         def close() -> Cost:
             stretch, counter.working = Stretch(quiet.end, self._mark()), False
-            if counter.failure or stretch.unread_s or stretch.seconds < meter.shortest_s:
-                return Cost(None, stretch.seconds, "unknown", meter.name, note=counter.failure)
+            if (failed := bool(counter.failure or stretch.unread_s)) or stretch.seconds < meter.shortest_s:
+                return Cost(None, stretch.seconds, "unknown", meter.name, note=counter.last_failure * failed)
             return stretch.as_cost(meter, self._calibration.idle_watts)
 
         return close
@@ -107,7 +112,7 @@ def open_server_meter(resolved: ResolvedExperiment) -> Iterator[WorkMeter | None
     if (words := resolved.experiment.server.meter) is None or not resolved.policy.real_time:
         yield None
         return
-    meter = open_meter(words)
+    meter = open_working_meter(words)
     require(not meter.shelf, "server.meter must see the server alone, so it cannot be a shelf's.")
     require(meter.cheap, f"The meter {meter.name} is too slow to read for each of the server's computations.")
     if isinstance(meter, ContinuousMeter) and meter.scope in WHOLE_DEVICE:

@@ -8,8 +8,8 @@ from typing import Any
 import tomli_w
 
 from device_agent.config import attachments
-from device_agent.config.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, read_join_file
-from device_agent.meters.support.factory import check_meter
+from device_agent.config.join_file import FORMAT, MAX_JOIN_FILE_BYTES, JoinFile, check_shelf, read_join_file
+from device_agent.meters.support.factory import check_meter, split_words
 from lowtide.testbed.folder import Testbed
 from lowtide.testbed.grid import DefaultGrid, check_source, plan_copies
 from lowtide_broker.access import new_token
@@ -133,6 +133,7 @@ def _check_sources(join: JoinFile) -> None:
     for read, text in zip(readers, (join.meter, join.profile, join.production, join.demand_response), strict=True):
         if text is not None:
             read(text)
+    check_shelf(join, split_words(join.meter or "")[1].get("shelf"))
 
 
 def _with_attachments(join: JoinFile) -> JoinFile:

@@ -21,8 +21,11 @@ TRANSFERS: tuple[Direction, ...] = get_args(Direction)
 COMMUNICATION: tuple[Activity, ...] = (*TRANSFERS, "network")
 CONNECTION = "connection"  # the detail of a `wake` row for connecting once
 TAIL = "tail"  # that of one for the time that a radio stayed up after its packets
+CPU_TIME_MODEL = "cpu-time model"  # the meter of a row that is modelled from CPU time
 ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose device's grid is not known
 ON_SHELF = "its work and traffic are in the total of a meter that another device reports"
+METER_FAILED = "the meter failed"  # begins the note of a row that is modelled for that reason
+ASSUMED_POWER = "at an assumed power"  # in the note of work that was too short for its meter, and has no profile
 OVERRAN = "it did not fit in the device's hours, and is priced over all the time that it took"
 
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
@@ -82,7 +85,7 @@ class Entry:
         because grams beside a known number of bytes or seconds would give the intensity away.
         """
         if self.activity in COMPUTING:
-            note = "; ".join(known for known in (STALE, OVERRAN) if known in self.note)
+            note = "; ".join(known for known in (METER_FAILED, ASSUMED_POWER, STALE, OVERRAN) if known in self.note)
             return Entry(self.round, self.activity, "", self.attempt, grams=self.grams, source=self.source, note=note)
         return Entry(self.round, self.activity, detail=self.detail, bytes=self.bytes, rounds=self.rounds)
 

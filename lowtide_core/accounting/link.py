@@ -7,6 +7,10 @@ from lowtide_core.errors import require
 
 Direction: TypeAlias = Literal["upload", "download", "peer"]
 
+# Each with the coefficient of the network behind it.
+MEASURED_LINKS = dict.fromkeys(("wifi", "ethernet", "6tisch"), "network_fixed")
+MEASURED_LINKS |= dict.fromkeys(("lte", "5g", "nb-iot"), "network_mobile")
+
 
 @dataclass(frozen=True, slots=True)
 class Link:

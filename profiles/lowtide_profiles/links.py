@@ -3,12 +3,8 @@
 from dataclasses import replace
 
 from lowtide_core.accounting.coefficients import Accounting, Coefficients, load_coefficients
-from lowtide_core.accounting.link import Direction, Link
+from lowtide_core.accounting.link import MEASURED_LINKS, Direction, Link
 from lowtide_core.errors import Refused, suggestion
-
-# Each with the coefficient of the network behind it.
-MEASURED_LINKS = dict.fromkeys(("wifi", "ethernet", "6tisch"), "network_fixed")
-MEASURED_LINKS |= dict.fromkeys(("lte", "5g", "nb-iot"), "network_mobile")
 
 # In kbit/J. For 6TiSCH and Wi-Fi the paper gives only the sidelink, which stands here for all three directions.
 _SCENARIOS = (

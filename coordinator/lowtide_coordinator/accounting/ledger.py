@@ -12,7 +12,7 @@ from lowtide_coordinator.storage.flags import DeviceProblem
 from lowtide_coordinator.storage.progress import Progress
 from lowtide_core.accounting import units
 from lowtide_core.accounting.cost import SLEEP_WATTS, Cost
-from lowtide_core.accounting.ledger import CONNECTION, ON_SERVER_GRID, OVERRAN, TRANSFERS, Entry
+from lowtide_core.accounting.ledger import CONNECTION, METER_FAILED, ON_SERVER_GRID, OVERRAN, TRANSFERS, Entry
 from lowtide_core.accounting.link import Link
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.grid.readers.units import PLAUSIBLE_GRAMS_PER_KWH
@@ -50,9 +50,10 @@ class ServerLedger:
         self.registry, self._accountant, self._link = registry, resolved.accountant, resolved.link
         self._coefficients = resolved.coefficients
         self._assumed = [resolved.assumed_power(profile) for profile in resolved.profiles]
-        self._rest = RestCounter(resolved) if resolved.config.accounting == "physical" else None
+        self._rest = RestCounter(resolved, progress) if resolved.config.accounting == "physical" else None
         self._payloads: dict[str, Counter[TrafficKind]] = {}
         self._control: Counter[str] = Counter()
+        self._failed_meters: set[str] = set()  # by device
         for device in registry.devices:
             self.note_power(device)
 
@@ -112,10 +113,17 @@ class ServerLedger:
         """What all the hardware drew in a round besides the devices' work and the server's modelled work."""
         for cost in self._reading.work:
             self._record_server(round, "computing", cost)
+            self._tell_of_failure("The server", cost.note)
         if overhead := (self._accountant.pue - 1) * sum(cost.joules or 0.0 for cost in self._reading.work):
             self._record_server(round, "pue", Cost(overhead, 0.0, "modelled", "server.pue", "the server's building"))
         if self._rest is not None:
             self.unsaved += self._rest.rows(round, working_s, self._reading.rest)
+
+    def record_closing_rest(self, round: int) -> None:
+        """Once, when the devices have sent their last rows."""
+        if self._rest is not None:
+            indices = {device.name: device.device_index for device in self.registry.devices}
+            self.unsaved += self._rest.closing_rows(round, indices)
 
     def record_server(self, round: int, detail: str, cost: Cost, device: str = "") -> None:
         """A model of the server's energy. A meter replaces that of its work, though not of its waiting."""
@@ -150,6 +158,7 @@ class ServerLedger:
                 self.flag(device, "overran", f"its {entry.activity} took longer than its hours allow")
             if self._has_budget and entry.activity == "training" and entry.grams:
                 self._note_overrun(entry.grams, device.estimate(entry.round))
+            self._tell_of_failure(device.name, entry.note)
             fresh.append(entry)
         if fresh:
             self._record(device, fresh)
@@ -169,6 +178,11 @@ class ServerLedger:
         if self._rest is not None and device.estimates is not None and (power := self.power_of(device.device_index)):
             self._rest.note_device(device.device_index, power, device.details.grid if device.details else None)
 
+    def _tell_of_failure(self, name: str, note: str) -> None:
+        if note.startswith(METER_FAILED) and name not in self._failed_meters:
+            self._failed_meters.add(name)
+            self._notify(f"{name}: {note}")
+
     def _note_overrun(self, grams: float, estimate: float) -> None:
         if estimate > 0:
             self._progress.overruns = (*self._progress.overruns, min(grams / estimate, _MOST_OVERRUN))[-_OVERRUNS:]
@@ -178,6 +192,7 @@ class ServerLedger:
         self.unsaved += (row.of(device.name) for row in rows)
         if self._rest is not None and (power := self.power_of(device.device_index)):
             self.unsaved += overheads(rows, device.name, self.link_of(device.device_index), power)
+            self._rest.note_metered_rest(device.name, rows)
             if device.details is not None:
                 self._rest.note_intensity(device.details.grid, rows[-1])
 

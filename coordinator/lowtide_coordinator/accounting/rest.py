@@ -1,15 +1,19 @@
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.storage.progress import Progress
 from lowtide_core.accounting import units
 from lowtide_core.accounting.ledger import ON_SERVER_GRID, Activity, Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Uncovered
 
+_ROUNDS, _SERVER = "/rounds", "/server"  # no device has such a name
+_REST = ("idle", "sleep")
+_BEYOND = "for the part of the run's span that its other rows leave out"
 _LEAST_TRANSFERS_S = 1.0  # assumed: to connect, and to be given a task
 
 
@@ -19,7 +23,8 @@ class RestCounter:
     Work is counted above rest, so no second is counted twice. Devices that are alike share one row in each round.
     """
 
-    def __init__(self, resolved: ResolvedExperiment) -> None:
+    def __init__(self, resolved: ResolvedExperiment, progress: Progress) -> None:
+        self._progress = progress
         self._resolved, clock = resolved, resolved.config.clock
         self._known = {signal.info.label: RoundIntensity.of(signal, clock) for signal in resolved.signals.values()}
         self._devices: dict[int, tuple[DevicePower, str | None]] = {}
@@ -41,10 +46,46 @@ class RestCounter:
 
     def rows(self, round: int, working_s: float, server: Sequence[Entry]) -> Iterator[Entry]:
         """`server` is its rest as a meter read it, which leaves only the router to be modelled."""
-        resolved, seconds = self._resolved, self.round_s(working_s)
-        watts = resolved.coefficients["router_watts" if server else "infrastructure_watts"].central
-        yield self._row(round, "infrastructure", watts, seconds, None)
+        seconds = self.round_s(working_s)
+        self._count(_ROUNDS, seconds, 0.0)
+        self.note_metered_rest(_SERVER, server)
         yield from (self._priced(row, None) for row in server)
+        yield from self._modelled(round, seconds)
+
+    def note_metered_rest(self, name: str, rows: Iterable[Entry]) -> None:
+        for row in rows:
+            if row.activity in _REST and row.boundary == "wall":
+                self._count(name, row.seconds, row.joules or 0.0)
+
+    def closing_rows(self, round: int, indices: Mapping[str, int]) -> Iterator[Entry]:
+        """Brings the rounds and each meter to one span: the longest of them. `indices` are the devices' by name.
+
+        A meter is also read while devices join and while the coordinator is down. These rows name no device, so that
+        each device's own still add up to its counter.
+        """
+        counted = self._progress.rest_counted
+        span_s = max((seconds for seconds, _ in counted.values()), default=0.0)
+        for name, (seconds, joules) in counted.items():
+            if (missing_s := span_s - seconds) < 1e-3:
+                continue
+            if name == _ROUNDS:
+                rows = list(self._modelled(round, missing_s))
+            else:
+                power, grid = self._devices.get(indices.get(name, -1), (None, None))
+                row = self._row(round, "idle", joules / (seconds or 1), missing_s, grid)
+                rows = [replace(row, detail=f"{name.removeprefix('/')}, unmetered")]
+                rows += overheads(rows[:1], "", self._resolved.link, power) if power else ()
+            for row in rows:
+                yield replace(row, boundary="wall", note="; ".join(filter(None, (row.note, _BEYOND))))
+
+    def _count(self, name: str, seconds: float, joules: float) -> None:
+        before = self._progress.rest_counted.get(name, (0.0, 0.0))
+        self._progress.rest_counted[name], self._progress.unsaved = (before[0] + seconds, before[1] + joules), True
+
+    def _modelled(self, round: int, seconds: float) -> Iterator[Entry]:
+        resolved, metered = self._resolved, _SERVER in self._progress.rest_counted
+        watts = resolved.coefficients["router_watts" if metered else "infrastructure_watts"].central
+        yield self._row(round, "infrastructure", watts, seconds, None)
         for (power, grid), count in self._cohorts.items():
             if count and not power.metered:
                 rows = [

@@ -4,7 +4,7 @@ Each coefficient is drawn once for the whole run, since its error does not avera
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from lowtide_coordinator.storage.record import OriginTotals
 from lowtide_core import seeds
 from lowtide_core.accounting.coefficients import DRAWS, GRID, Coefficient, Coefficients
-from lowtide_core.accounting.ledger import COMPUTING
-from lowtide_profiles.links import MEASURED_LINKS
+from lowtide_core.accounting.ledger import COMPUTING, CPU_TIME_MODEL
+from lowtide_core.accounting.link import MEASURED_LINKS
 
 CLEAR_WIN = 0.9  # the share of the draws in which a winner must emit least
 
@@ -21,12 +21,15 @@ _BY_LINK = {"upload": "up", "peer": "up", "download": "down", "wake": "connectio
 _BY_HARDWARE = {"wake": "awake_watts", "idle": "rest_watts", "sleep": "rest_watts"}
 
 
-def total_draws(origins: Iterable[OriginTotals], table: Coefficients) -> NDArray[np.float64]:
+def total_draws(origins: Sequence[OriginTotals], table: Coefficients) -> NDArray[np.float64]:
     """The sum of these rows' grams, under each draw."""
     on_devices, elsewhere, supplies = defaultdict[str, float](float), defaultdict[str, float](float), []
+    work = [origin for origin in origins if origin.activity == "server" and origin.meter != "server.pue"]
     for origin in origins:
         if origin.activity == "supply":
             supplies += [origin] if origin.grams else []
+        elif origin.meter == "server.pue" and work:  # it is a multiple of the server's work
+            elsewhere[_coefficient_of(max(work, key=lambda each: each.joules), table)] += origin.grams or 0.0
         else:
             sums = elsewhere if origin.activity in ("server", "network", "infrastructure") else on_devices
             sums[_coefficient_of(origin, table)] += origin.grams or 0.0
@@ -70,6 +73,8 @@ def _coefficient_of(origin: OriginTotals, table: Coefficients) -> str:
         name = MEASURED_LINKS[meter] if activity == "network" else f"{meter}_{_BY_LINK.get(activity)}"
     elif activity == "infrastructure":
         name = "infrastructure_watts"
+    elif activity == "server":
+        name = "modelled_factor" if meter == CPU_TIME_MODEL else meter
     else:
-        name = meter if activity == "server" else f"{meter}_{_BY_HARDWARE.get(activity)}"
+        name = f"{meter}_{_BY_HARDWARE.get(activity)}"
     return name if name in table else ""

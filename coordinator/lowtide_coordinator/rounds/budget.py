@@ -31,8 +31,8 @@ class Budget:
             estimated, closing = self._round_grams(round, probed), self._closing_grams(round)
         except Uncovered as error:
             return f"the budget of {budget:g} g cannot be kept without a forecast: {error}"
-        unreported = sum(bool(device.ledger.owed) and device.awake for device in self._context.devices)
-        estimated *= 1 + unreported / max(1, len(self._mode.trainers(round)))  # late devices are still at work
+        unreported = sum(len(device.ledger.owed) for device in self._context.devices if device.connection != "offline")
+        estimated *= 1 + unreported / max(1, len(self._mode.trainers(round)))  # still at work, or held for a meter
         margin = _MARGIN * max([1.0, *progress.overruns])
         steady = all(signal.info.origin == "constant" for signal in self._resolved.signals.values())
         if not progress.overruns and (self._resolved.policy.real_time or not steady):

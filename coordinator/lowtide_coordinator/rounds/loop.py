@@ -96,5 +96,6 @@ class RoundLoop:
                 if device.estimates is not None:
                     context.ledger.record_missing(device, progress.round, sleep=resolved.config.counts_sleep)
             context.ledger.record_traffic(max(0, progress.round - 1))
+            context.ledger.record_closing_rest(max(0, progress.round - 1))
         progress.finished = progress.unsaved = True
         context.selector.publish()

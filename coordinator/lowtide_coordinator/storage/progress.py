@@ -27,6 +27,7 @@ class Progress:
     waiting: str = ""  # for whom, once a wait has grown long
     failed_rounds: int = 0  # the latest, in a row, in which every training failed
     overruns: tuple[float, ...] = ()  # the latest trainings' grams over their estimates, if the run has a budget
+    rest_counted: dict[str, tuple[float, float]] = field(default_factory=dict)  # seconds and joules; see RestCounter
     # These are of the open round.
     open_s: float = 0.0  # for how long it had run when that was last noted
     problems: tuple[DeviceProblem, ...] = ()  # that came to light outside the mode

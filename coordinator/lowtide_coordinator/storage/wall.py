@@ -7,15 +7,17 @@ from statistics import fmean
 
 from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Description, DeviceTotals, OriginTotals
 from lowtide_core.accounting.units import DAY_S
+from lowtide_core.runtime.policy import POLICIES
 
 _YEAR_S = 365.25 * DAY_S
 
 
 @dataclass(frozen=True)
 class Wall:
-    """All that the devices, the router and the coordinator drew from the first round to the last.
+    """All that the devices, the router and the coordinator drew over one span: the rounds, or a meter's time if longer.
 
     It holds the extra total but for the network beyond the router, so the two are never added.
     """
@@ -48,12 +50,22 @@ def wall_total(
 
 
 def embodied_grams(
-    description: Description, devices: list[DeviceRecord], by_device: Mapping[str, DeviceTotals]
+    description: Description,
+    devices: list[DeviceRecord],
+    by_device: Mapping[str, DeviceTotals],
+    rounds: list[RoundRecord],
+    span_s: float,
 ) -> float:
-    """By the share of each device's life that it spent computing. A private one is taken to be of the fleet's speed."""
+    """By the share of each device's life that it spent computing, which is at most the run's span.
+
+    A private one is taken to be of the fleet's speed, or as much faster as its rounds show it to be.
+    """
     assumed_s = fmean(seconds for _, seconds in description.assumed_devices)
+    if POLICIES[description.kind].real_time and rounds:
+        assumed_s = min(assumed_s, fmean(round.seconds for round in rounds))
     return math.fsum(
-        _grams_per_s(description, device) * (by_device[device.name].computing_s or assumed_s * device.trainings)
+        _grams_per_s(description, device)
+        * min(span_s, by_device[device.name].computing_s or assumed_s * device.trainings)
         for device in devices
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from device_agent.meters.base import Unreadable
 from device_agent.meters.support.polling import ContinuousMeter, Poller, Readout, increase
-from device_agent.meters.support.window import MOST_JOULES, SUSPENDED_S, reason_of, suspended_s
+from device_agent.meters.support.window import SUSPENDED_S, reason_of, suspended_s
 
 _RESTING_PERIOD_S = 1.0  # a sample costs energy, so there are fewer between pieces of work
 _SILENCE_S = 60.0  # two samples that lie this much further apart than they should say nothing of the time between
@@ -63,6 +63,7 @@ class EnergyCounter:
         self._read: Callable[[], Readout] | None = None
         self.working = False
         self.failure = ""  # why the latest readout failed, if it did
+        self.last_failure = ""  # that stays, until its user clears it
         self._connect()
         self._suspended_s = suspended_s()
         # The time of day may jump, so it is asked only once, to bridge a restart.
@@ -92,7 +93,7 @@ class EnergyCounter:
         count = self.read()
         if self.failure:
             count = self._count = count.unread_until(max(count.at, self._now()))
-        self._read, self.failure = None, "The run has ended."
+        self._read = _closed
         with contextlib.suppress(Exception):
             self._line.close()
         return count
@@ -104,17 +105,15 @@ class EnergyCounter:
         try:
             self._read = self._line.enter_context(self._meter.readouts())
         except Exception as error:  # a user's own meter can raise anything
-            self.failure = reason_of(error)
+            self.failure = self.last_failure = reason_of(error)
 
     def _readout(self) -> Readout | None:
         if self._read is None:
             return None
         try:
-            readout = self._read()
-            if not all(0 <= figure < MOST_JOULES for figure in (readout.watts or 0, *readout.counters_joules)):
-                raise Unreadable("The meter gave an impossible figure.")
+            readout = self._read().checked()
         except Exception as error:
-            self.failure = reason_of(error)
+            self.failure = self.last_failure = reason_of(error)
             return None
         self.failure = ""
         return readout
@@ -124,3 +123,7 @@ class EnergyCounter:
             self._connect()
         if self.working or self._now() - self._count.at >= _RESTING_PERIOD_S:
             self.read()
+
+
+def _closed() -> Readout:
+    raise Unreadable("The run has ended.")

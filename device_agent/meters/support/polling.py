@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 from device_agent.meters.base import Energy, Meter, Unreadable
+from device_agent.meters.support.window import MOST_JOULES
 
 Sample = tuple[float, float]  # an instant, and the watts then
 
@@ -67,6 +69,11 @@ class Readout:
 
     watts: float | None = None
     counters_joules: tuple[float, ...] = ()
+
+    def checked(self) -> Self:
+        if not all(0 <= figure < MOST_JOULES for figure in (self.watts or 0, *self.counters_joules)):
+            raise Unreadable("The meter gave an impossible figure.")
+        return self
 
 
 class ContinuousMeter(Meter):

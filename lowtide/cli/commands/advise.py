@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from device_agent.commands.options import JsonOption, option, print_json
-from lowtide.cli.commands import SetOption
+from lowtide.cli.commands import LINKS, SetOption
 
 _SUBJECT = "An experiment, or a run to re-price. Without one, give --model-size, --data-size and --device-joules."
 
@@ -14,7 +14,7 @@ _SUBJECT = "An experiment, or a run to re-price. Without one, give --model-size,
 def advise(
     subject: Annotated[str | None, typer.Argument(metavar="[EXPERIMENT | RUN]", help=_SUBJECT)] = None,
     settings: SetOption = None,
-    link: Annotated[str | None, option("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN[/SIDELINK].")] = None,
+    link: Annotated[str | None, option("LINK", LINKS)] = None,
     grid: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="The devices' grid, or several.")] = None,
     server_grid: Annotated[str | None, typer.Option(metavar="SOURCE", help="The server's grid.")] = None,
     pue: Annotated[float | None, typer.Option(help="The data centre's overhead.")] = None,

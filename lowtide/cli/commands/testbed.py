@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from device_agent.commands.options import HostOption, JsonOption, option
-from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
+from lowtide.cli.commands import LINKS, ExperimentArgument, OutOption, SetOption
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.exits import say
 
@@ -60,7 +60,7 @@ def enroll(
     timezone: Annotated[str | None, option("ZONE", "Such as Europe/London. Default: the grid's own.")] = None,
     hours: Annotated[str | None, option("HOURS", "Local hours to train in, such as 22-6,12; or 'learn'.")] = None,
     require_charging: Annotated[bool | None, _switch("require-charging", "Train only on a charger.")] = None,
-    link: Annotated[str | None, option("LINK", "wifi, lte, nb-iot, 6tisch, or kbit/J as UP/DOWN.")] = None,
+    link: Annotated[str | None, option("LINK", LINKS)] = None,
     meter: Annotated[str | None, option("METER", "Default: the profile, else the best that works there.")] = None,
     profile: Annotated[str | None, option("NAME", "A recorded profile, or a file of one to copy in.")] = None,
     data: Annotated[str | None, option("PATH", "On the device: its own examples, or the data set.")] = None,

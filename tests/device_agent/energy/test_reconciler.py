@@ -46,7 +46,8 @@ def test_the_rows_add_up_to_the_counter_and_each_activity_is_near_the_truth(tmp_
         ("unattributed", "wall"),
     }
     assert sum("was stopped" in row.note for row in world.rows()) == killed
-    assert not [row for row in world.store.ledger() if row.activity in ("idle", "sleep", "supply") and not row.device]
+    modelled = [row for row in world.store.ledger() if row.activity in ("idle", "sleep", "supply") and not row.device]
+    assert all("the run's span" in row.note for row in modelled)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -101,11 +102,11 @@ def test_a_private_device_keeps_its_rest_in_its_own_ledger_and_the_coordinator_m
     assert sum(entry.joules for entry in own) == pytest.approx(world.counted("device-0")[1], rel=1e-6)
 
 
-def test_work_too_short_for_the_meter_is_modelled_and_then_learnt_from_longer_windows(tmp_path):
-    world = MeteredWorld(tmp_path, FA_D | {"rounds": 120, "data.samples_per_device": 40}, shortest_s=0.3).start().run()
+def test_work_too_short_for_the_meter_is_measured_over_longer_windows(tmp_path):
+    world = MeteredWorld(tmp_path, FA_D | {"rounds": 30, "data.samples_per_device": 40}, shortest_s=0.3).start().run()
     rows = [row for row in world.rows("device-0") if row.activity == "training"]
-    assert {row.source for row in rows} == {"modelled"} and "assumed" in rows[0].note
-    assert rows[-1].joules / rows[-1].seconds == pytest.approx(TRAINING_WATTS, rel=0.05)
+    assert {row.source for row in rows} == {"modelled"}
+    assert [row.joules / row.seconds for row in rows] == pytest.approx([TRAINING_WATTS] * len(rows), rel=0.05)
     assert sum(row.joules for row in world.rows("device-0")) == pytest.approx(world.counted("device-0")[1], rel=1e-6)
 
 
@@ -115,6 +116,7 @@ def test_devices_behind_one_meter_add_up_to_it_once(tmp_path, shelf):
     world = MeteredWorld(tmp_path, FA_D, shelf=shelf, **shared).start().run()
     assert sum(row.joules for row in world.rows()) == pytest.approx(world.counted("device-0")[1], rel=1e-3)
     assert {row.device for row in world.rows() if row.activity == "idle"} == {"device-0"}
+    assert sum("behind the same meter" in notice for notice in world.notices) == 3 * (shelf == "agents")
     assert {row.device for row in world.rows() if row.activity == "training"} == set(world.devices)
 
 
@@ -184,9 +186,13 @@ def test_a_shelf_needs_a_whole_device_meter_a_profile_and_a_lead_that_shares(tmp
         assert open_estimator(f"{words},shelf=member", load_profile("pixel-5"), "pi", tmp_path).whole_meter
         with pytest.raises(Refused, match="Name a profile"):
             open_estimator(f"{words},shelf=lead", None, "pi", tmp_path)
-        make_testbed(tmp_path, "pi", meter=f"{words},shelf=lead", profile="pixel-5")
         with pytest.raises(Refused, match="must share its details"):
-            open_device(read_join_file(tmp_path / "pi.join"), tmp_path)
+            make_testbed(tmp_path / "private", "pi", meter=f"{words},shelf=lead", profile="pixel-5")
+        make_testbed(tmp_path, "pi", meter=f"{words},shelf=lead", profile="pixel-5", share_details=True)
+        join = read_join_file(tmp_path / "pi.join")
+        assert open_device(join, tmp_path).estimator.description.startswith("plug (shelf lead), with its work from")
+        with pytest.raises(Refused, match="must share its details"):
+            open_device(replace(join, share_details=False), tmp_path)
 
 
 def test_a_state_that_was_stored_without_a_tally_carries_on(tmp_path):

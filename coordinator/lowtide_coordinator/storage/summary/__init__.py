@@ -3,19 +3,20 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_args
 
 from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_coordinator.storage.record import Description, Record, Status
+from lowtide_coordinator.storage.record import Description, OriginTotals, Record, Status
 from lowtide_coordinator.storage.summary.saving import training_saved
 from lowtide_coordinator.storage.summary.scores import Score, with_return
 from lowtide_coordinator.storage.summary.trouble import Problem, problems_of, trouble_of
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
-from lowtide_core.accounting.ledger import COMMUNICATION, ON_SERVER_GRID, Activity
+from lowtide_core.accounting.ledger import ASSUMED_POWER, COMMUNICATION, METER_FAILED, ON_SERVER_GRID, Activity
 from lowtide_core.grid.signal import STALE
 from lowtide_core.runtime.policy import POLICIES
 
@@ -84,6 +85,8 @@ def summarise(record: Record) -> Summary:
     notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
     if any(origin.note.startswith(ON_SERVER_GRID) for origin in extra):
         notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
+    notes += _meter_notes(origins)
+    wall = wall_total(description, origins, devices, by_device) if physical else None
     (status, cause), score = record.status(), Score.of(description)
     notes += [score.meaning] if accuracies and score.meaning else []
     if description.experiment["mode"] == "fa":
@@ -103,9 +106,9 @@ def summarise(record: Record) -> Summary:
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
         accounting=description.accounting,
         grams_range=range_of(total_draws(extra, description.coefficient_table())),
-        metered=any(o.activity == "unattributed" for o in origins) or any(map(_is_metered, devices)),
-        wall=wall_total(description, origins, devices, by_device) if physical else None,
-        embodied_grams=embodied_grams(description, devices, by_device) if physical else None,
+        metered=any(origin.boundary == "wall" and origin.source == "measured" for origin in origins),
+        wall=wall,
+        embodied_grams=embodied_grams(description, devices, by_device, rounds, wall.seconds) if wall else None,
         sources=sources,
         unknown=dict(unknown),
         training_saved=training_saved(rounds, record.trainings(), _guessing(description, devices)),
@@ -128,8 +131,15 @@ def scored_rounds(record: Record) -> list[RoundRecord]:
     return [with_return(round, description) for round in record.rounds()]
 
 
-def _is_metered(device: DeviceRecord) -> bool:
-    return bool(device.details and device.details.power and device.details.power.metered)
+def _meter_notes(origins: list[OriginTotals]) -> Iterator[str]:
+    if failed := [origin for origin in origins if origin.note.startswith(METER_FAILED)]:
+        cause = max((origin.note for origin in failed), key=len).removesuffix(".")
+        yield f"{sum(origin.rows for origin in failed)} row(s) are modelled, since {cause}."
+    if rows := sum(origin.rows for origin in origins if ASSUMED_POWER in origin.note):
+        yield (
+            f"{rows} row(s) of work were too short for their meter, and are billed {ASSUMED_POWER}. "
+            "`lowtide profile record` measures it."
+        )
 
 
 def _guessing(description: Description, devices: list[DeviceRecord]) -> list[str]:
