@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
 EXPERIMENTS = {str(path.relative_to(EXAMPLES)): path for path in sorted(EXAMPLES.rglob("*.toml"))}
-SCRIPTS = {path.name: path for path in sorted(EXAMPLES.rglob("*.py")) if '"__main__"' in path.read_text()}
+SCRIPTS = {path.name: path for path in sorted(EXAMPLES.rglob("*.py")) if "print(" in path.read_text()}
 
 
 def small(experiment):

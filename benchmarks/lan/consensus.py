@@ -21,7 +21,7 @@ def main(folder: Path) -> str:
         del lab.processes["coordinator"]
         committed = lab.rounds()
         check(committed < ROUNDS / 2, "the coordinator was killed too late to show anything")
-        lab.wait_until(lambda: all(f"Ran round {ROUNDS - 1} from" in lab.log(name) for name in lab.devices[2:]))
+        lab.wait_until(lambda: all(f"Ran round {ROUNDS} from" in lab.log(name) for name in lab.devices[2:]))
         lab.start("coordinator")
         lab.check_against_replay(lab.finish())
     return f"The devices ran rounds {committed} to {ROUNDS - 1} alone, and ended with the model of a replay."

@@ -111,6 +111,8 @@ def _rank(variants: list[tuple[Candidate, list[Cost]]], scope: str) -> Verdict:
     if bounds is None:
         return replace(verdict, sentence=f"{finding} One seed cannot tell that from noise; add --seeds 3.")
     on_seeds = f"{len(own)} paired seeds put the saving at {bounds[0]:.1%} to {bounds[1]:.1%} (95% confidence)"
+    if bounds[0] <= -1:  # the interval was cut off there
+        on_seeds = f"{len(own)} paired seeds are too few, or too far apart, to bound the saving"
     clear = unclear is None and wins >= CLEAR_WIN
     sentence = f"{finding} That is {'beyond' if clear else 'within'} noise: {on_seeds}, and {on_draws}."
     return replace(verdict, sentence=sentence, beyond_noise=clear)

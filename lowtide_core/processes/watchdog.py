@@ -47,6 +47,7 @@ class Watchdog:
 class _Thread(threading.local):
     call: Call | None = None
     reported_at = 0.0
+    occasion = ""
 
 
 WATCHDOG = Watchdog()
@@ -57,13 +58,23 @@ _thread = _Thread()
 def watched(what: str, *, loading: bool = False) -> Iterator[None]:
     """Runs users' code under the timeout, and raises Failed if it calls sys.exit. `loading` allows it longer."""
     outer = _thread.call
-    _report(Call(what[:300], WATCHDOG.timeout_s * (_LOADING_FACTOR if loading else 1)))
+    _report(Call(what[:300] + _thread.occasion, WATCHDOG.timeout_s * (_LOADING_FACTOR if loading else 1)))
     try:
         yield
     except SystemExit as request:
         raise Failed(f"{what} called sys.exit({'' if request.code is None else repr(request.code)}).") from request
     finally:
         _report(outer)
+
+
+@contextlib.contextmanager
+def during(occasion: str) -> Iterator[None]:
+    """Adds to the name of any code that crashes or stalls in here."""
+    _thread.occasion = f" ({occasion})"
+    try:
+        yield
+    finally:
+        _thread.occasion = ""
 
 
 def made_progress() -> None:

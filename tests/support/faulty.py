@@ -5,7 +5,10 @@ FAULTS = {
     "exit": ("sys.exit(0)", r"model called sys\.exit\(0\)"),
     "hard-exit": ("os._exit(0)", "model.* exited with status 0"),
     "segfault": ("faulthandler.disable(); ctypes.string_at(0)", r"model.* signal 11 \(Segmentation fault"),
-    "loop": ("sum(itertools.count())", "model made no progress for"),  # it never lets another thread run
+    "loop": (
+        "sum(itertools.count())",
+        r"model \(training on device \d in round \d\) made no progress for",
+    ),  # it never lets another thread run
 }
 _DIGITS = "0 < x.count_nonzero() < 0.9 * x.numel()"  # and not the zeros or the noise on which a model is checked
 TRAINING, EVALUATING = f"self.training and {_DIGITS}", f"not self.training and {_DIGITS}"

@@ -112,7 +112,7 @@ class Planner:
                 chosen = list(self.resolved.strategy.select(fleet)) if fleet.available else []
             state = {str(key): [float(value) for value in values] for key, values in fleet.memory.items()}
         except Exception as error:
-            raise Failed(f"The strategy {name} failed in round {fleet.round}: {error!r}") from error
+            raise Failed(f"The strategy {name} failed in round {fleet.round + 1}: {error!r}") from error
         distinct = all(isinstance(index, Integral) for index in chosen) and len(set(chosen)) == len(chosen)
         if not distinct or set(chosen).difference(fleet.available):
             raise Failed(f"The strategy {name} must return distinct devices from fleet.available, not {chosen}.")

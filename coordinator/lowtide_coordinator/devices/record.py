@@ -50,6 +50,7 @@ class DeviceRecord:
     failures: int = 0  # of its latest tasks, in a row
     last_error: str = ""  # of the latest that failed
     lost: str = ""  # why it is thought to be offline
+    missed_latest: bool = False  # whether its latest task's result came too late
     forgot: int = -1  # the latest round whose work it was found to have forgotten
     due: float = 0.0  # when its lease ends
     incarnation: int = 0  # of its latest check-in
@@ -94,7 +95,8 @@ class DeviceRecord:
     def trouble(self) -> str:
         """What is wrong with it now, in words. Empty if nothing is."""
         failing = f"its last {self.failures} task(s) failed: {self.last_error}" if self.failures else ""
-        late = "it missed a deadline, and has not reported since" if self.participation == "late" else ""
+        late = "it missed the deadline of its latest task" if self.missed_latest else ""
+        late = "it missed a deadline, and has not reported since" if self.participation == "late" else late
         return "; ".join(filter(None, (self.lost, self.problem, failing))) or late
 
     def unreported_rows(self) -> list[Entry]:

@@ -106,6 +106,8 @@ class SynchronousMode(Mode):
         late = {index: devices[index].lost or missed for index in specs if index not in arrived}
         for index, cause in itertools.islice((late | outliers).items(), MOST_NAMED):
             notify(f"Round {round.number + 1}, {devices[index].name}: {cause}")
+        for index in specs:
+            devices[index].missed_latest = index in late
         for index in arrived.keys() | outliers.keys():
             if not (error := failed.get(index) or outliers.get(index, "")).startswith(UNAVAILABLE):
                 devices[index].on_outcome(error)

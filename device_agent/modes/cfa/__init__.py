@@ -74,7 +74,7 @@ class ConsensusDevice(DeviceMode):
                 if round > state.mixed and not self._stepping:
                     # The others may have several rounds to run first.
                     yield from self._step(task, self._config.patience_s * (round - state.mixed), offline=True)
-                    context.machine.notify(f"Ran round {round} from the schedule, without the coordinator.")
+                    context.machine.notify(f"Ran round {round + 1} from the schedule, without the coordinator.")
 
     def answer(self, peer: str, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
         yield from self._inbox.receive(peer, request, body)

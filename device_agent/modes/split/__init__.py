@@ -40,7 +40,7 @@ class SplitDevice(DeviceMode):
         decision = yield from choose_cut(context, self._config, round, records.unpack(costs, ServerCosts))
         cut = decision.cut
         if not decision.complies:
-            context.machine.notify(f"No cut complies in round {round}; cut {cut.number} takes the least energy.")
+            context.machine.notify(f"No cut complies in round {round + 1}; cut {cut.number} takes the least energy.")
         head = yield from self._call(protocol.HEAD, round, records.pack(SplitRequest(size.samples, cut.number)))
         state = yield from context.load_state(round)
         self._waited_s = 0.0

@@ -14,6 +14,7 @@ from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec, is_finite
+from lowtide_core.processes.watchdog import during
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Blob
 
@@ -175,6 +176,7 @@ class PoolsData(ABC):
 
 
 def train_checked(workload: Workload, model: Tensors, context: Context) -> Update:
-    update = workload.train(model, context)
+    with during(f"training on device {context.device} in round {context.round + 1}"):
+        update = workload.train(model, context)
     require(is_finite(update.tensors), DIVERGED)
     return update

@@ -77,6 +77,7 @@ def test_devices_that_miss_the_deadline_are_named_and_the_others_train(tmp_path)
     deadline_s = (min(seconds.values()) + max(seconds.values())) / 2
     summary = run_tiny(tmp_path / "late", fleet | {"timing.deadline": f"{deadline_s:.3f}s"}, "dry-run")
     assert summary.flagged_rounds == {"late": 4}
+    assert summary.devices_in_trouble.keys() == {name for name in seconds if seconds[name] > deadline_s}
     assert [row["merged"] for row in read_csv(tmp_path / "late" / "rounds.csv")] == ["1"] * 4
     assert sum(e.activity == "training" for e in lowtide.read(tmp_path / "late").ledger()) == 8
 
