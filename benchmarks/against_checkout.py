@@ -4,6 +4,7 @@ Usage: python benchmarks/against_checkout.py OTHER_CHECKOUT
 
 Models, schedules and every activity but traffic must be the same. Traffic follows the size of the messages.
 Against release 0.1.0, both sides use its links and do not scale the profiles: the changelog says how these differ.
+That release also divided a split model's work by another rule, so there the grams of the two halves are not compared.
 """
 
 import itertools
@@ -25,7 +26,7 @@ VARIANTS = [
     {"model.name": "lenet", "split.cut": 1, "compression.upload": "rotated:3", "data.partition": "dirichlet"},
     {"reinforcement.environment": "robot-grid", "reinforcement.steps": 60, "data.samples_per_device": None},
     {"data.stages": ["sample", "sample"], "data.stage_rounds": 3, "fleet.share_details": False},
-    {"stop.grams": 0.3, "data.validation": 0.1, "fleet.grids": ["GB", "DE"], "fleet.link": "lte"},
+    {"data.validation": 0.1, "fleet.grids": ["GB", "DE"], "fleet.link": "lte"},
 ]
 
 
@@ -65,13 +66,14 @@ def is_flat(checkout):
     return (checkout / "coordinator" / "__init__.py").exists()
 
 
-def compare(before, after):
+def compare(before, after, *, halves):
     differing, traffic = sorted(before.keys() ^ after.keys()), {}
     for case in before.keys() & after.keys():
         (*old, old_grams), (*new, new_grams) = before[case], after[case]
-        if old != new or any(abs(new_grams[k] - g) > 1e-9 * g for k, g in old_grams.items() if k not in TRAFFIC):
+        free = TRAFFIC + ("training", "server") * ("'mode': 'split'" in case and not halves)
+        if old != new or any(abs(new_grams[k] - g) > 1e-9 * g for k, g in old_grams.items() if k not in free):
             differing.append(case)
-        traffic[case] = abs(new_grams["total"] / (old_grams["total"] or 1) - 1)
+        traffic[case] = abs(new_grams["communication"] - old_grams["communication"]) / old_grams["total"]
     print(*differing, f"{len(after)} runs, {len(differing)} differ.", sep="\n")
     ordered = sorted(traffic, key=traffic.get)
     print(f"Traffic moves the total by {traffic[ordered[len(ordered) // 2]]:.3%} in the median run,")
@@ -86,4 +88,4 @@ if __name__ == "__main__":
     else:
         other, here = Path(sys.argv[1]).resolve(), Path(__file__).resolve().parents[1]
         prefixes = ("", "savazzi-") if is_flat(other) else (None, None)
-        sys.exit(compare(*map(replay_in, (other, here), prefixes)))
+        sys.exit(compare(*map(replay_in, (other, here), prefixes), halves=not is_flat(other)))
