@@ -1,6 +1,7 @@
 """Reads Android's `dumpsys batterystats`, in every layout from Android 5 on, and in its checkin form (-c)."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -20,17 +21,24 @@ _UID_ROW = re.compile(  # the figure may be followed by details, but not by anot
     rf"{_ROW_START}(?: ?\([^()]*\))?:\s+(?P<mah>{_NUMBER})(?: ?mAh)?(?P<rest>\s++(?![mu]?(?:Ah?|Wh?|J)\b|[%\d]).*|)"
 )
 _DETAILS = re.compile(rf"^[ \t]*(?P<label>{_LABEL}):[ \t]*$|Total cpu time:(?P<times>[^\np]{{1,80}})", re.MULTILINE)
+_PARTS_LINE = re.compile(r"[\w:]+=|[a-z_]+$")  # or its first letters, in a dump that is cut short
+_DRAINS = re.compile(rf"Computed drain: ({_NUMBER})(?:, actual drain: ({_NUMBER})(?:-({_NUMBER}))?)?")
 _OTHER_SERVICE = re.compile(r"^DUMP OF SERVICE (?!batterystats)|^-{6} ", re.MULTILINE)
 _CHECKIN_ROW = re.compile(r'^"?\d+"?([,;\t]) ?"?-?\d+"?\1 ?"?[ilcu]"?\1', re.MULTILINE)
+_FULL_CHECKIN_CELLS = 9  # of a row of charge, of which the last is not read
 _FIRST_APP_ID = {"a": 10_000, "s": 0, "i": 99_000, "ai": 90_000}
 _UNIT_S = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 # A phone's slowest core draws some 10 mA when busy. Vendors with a placeholder power profile report 0.1.
 _LEAST_CPU_MA = 1.0
 _LEAST_CPU_S = 1.0  # Android reads CPU times once a second, so less may have no charge yet
+_MOST_MA = 10_000.0  # some 40 W, far above what a core or a whole phone draws
+_MOST_DRAINS = 5  # an app's charge is modelled and the battery's drain may be measured, so the first can be larger
+_SLACK_MAH = 1.0
+_SEVERAL = "It holds several dumps. Keep one in each file: save with > rather than >>."
 
 
 class ImpossibleCharge(Refused):
-    """A charge that the dump's own CPU time rules out. Its message names no other app."""
+    """A charge that the dump's own times or total drain rule out. Its message names no other app."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,14 @@ class Dump:
     volts: float | None = None  # the first in its history
     packages: dict[str, int] = field(default_factory=dict)  # the checkin form alone names them
     unread: dict[int | None, str] = field(default_factory=dict)  # rows of an unknown form, by UID if they show one
+    drain_mah: float = 0.0  # the largest of its totals, which may all stay 0 while a cable powers the phone
+    cut_short: bool = False  # whether it ends inside a row, which is then left out
 
     def charge_of(self, uid: int) -> Charge:
+        require(
+            uid in self.charges or not self.cut_short,
+            f"It is cut short, and has no whole row for UID {uid}. Save the whole dump, as adb prints it.",
+        )
         if uid not in self.charges and (row := self.unread.get(uid) or (not self.charges and self.unread.get(None))):
             raise Refused(
                 f"Its rows have a layout that Lowtide does not know: {row[:120]!r}. "
@@ -88,7 +102,24 @@ class Dump:
                 f"It gives UID {uid} {mah:g} mAh for {cpu_s:g} s of CPU time, which is too little for any processor. "
                 "This phone's power profile is missing or a placeholder, as on an emulator. Use another meter."
             )
+        if excess := self._excess(charge):
+            raise ImpossibleCharge(
+                f"It gives UID {uid} {excess}, which is too much for any phone. "
+                "The dump was edited, or this phone's power profile is wrong. Save it again, or use another meter."
+            )
         return charge
+
+    def _excess(self, charge: Charge) -> str | None:
+        for mah, seconds, what in (
+            (charge.cpu_mah, charge.cpu_s, "of CPU time"),
+            (charge.own_mah, self.on_battery_s, "on battery"),
+        ):
+            if mah and seconds and mah > _MOST_MA * max(seconds, _LEAST_CPU_S) / 3600 + _SLACK_MAH:
+                return f"{mah:g} mAh for {seconds:g} s {what}"
+        step_mah = (self.capacity_mah or 0) / 100  # a gauge may count in whole percent
+        if self.drain_mah and charge.own_mah > _MOST_DRAINS * self.drain_mah + step_mah + _SLACK_MAH:
+            return f"{charge.own_mah:g} mAh of a total drain of {self.drain_mah:g} mAh"
+        return None
 
 
 def dump_text(raw: bytes) -> str:
@@ -119,32 +150,47 @@ def parse_dump(text: str) -> Dump:
     if _SECTION not in text and (row := _CHECKIN_ROW.search(text)):
         return _parse_checkin(text, row[1])
     periods = {_on_battery_s(period) for period in text.split(_PERIOD)[1:]}
-    require(len(periods) <= 1, "It holds several dumps. Keep one in each file: save with > rather than >>.")
+    require(len(periods) <= 1 and not _sections_differ(text), _SEVERAL)
     is_whole = bool(periods) or "Battery History" in text or "Time on battery" in text
     _, heading, section = text.partition(_SECTION)
     loose_rows = "" if is_whole else text  # they may have been copied out without their heading
-    charges, unread = _charges(section.partition("\n")[2] if heading else loose_rows)
+    charges, unread, cut_short = _charges(section.partition("\n")[2] if heading else loose_rows, is_whole)
     for uid, cpu_s in _cpu_times(section or loose_rows):
         if uid in charges:
             charges[uid] = replace(charges[uid], cpu_s=cpu_s)
-    if not heading and not is_whole and not charges:
+    if not heading and not is_whole and not charges and not cut_short:
         raise Refused("It is not a batterystats dump. Save one with `adb shell dumpsys batterystats > dump.txt`.")
     capacity = re.search(rf"Capacity: ({_NUMBER})", section)
     on_battery_s = periods.pop() if periods else _on_battery_s(text)
-    return Dump(charges, on_battery_s, _number(capacity[1]) if capacity else None, _volts(text), unread=unread)
+    capacity_mah = _number(capacity[1]) if capacity else None
+    drains = _DRAINS.search(section)
+    drain_mah = max(map(_number, filter(None, drains.groups()))) if drains else 0.0
+    return Dump(charges, on_battery_s, capacity_mah, _volts(text), {}, unread, drain_mah, cut_short)
 
 
-def _charges(section: str) -> tuple[dict[int, Charge], dict[int | None, str]]:
-    """The rows up to the next heading, and those of an unknown form.
+def _sections_differ(text: str) -> bool:
+    """Android 5 has a second section, for the time since the last unplugging."""
+    periods = (period.partition("Statistics since last unplugged")[0] for period in text.split(_PERIOD))
+    found = [_charges(part.partition("\n")[2], False)[0] for period in periods for part in period.split(_SECTION)[1:]]
+    return any(charges != found[0] for charges in found)
+
+
+def _charges(section: str, is_whole: bool) -> tuple[dict[int, Charge], dict[int | None, str], bool]:
+    """The rows up to the next heading, those of an unknown form, and whether the text ends inside a row.
 
     Empty lines mark nothing, since a copy often gains one after every row.
     """
     charges: dict[int, Charge] = {}
     unread: dict[int | None, str] = {}
     lines = [line for line in map(str.strip, section.split("\n")) if line]
-    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+    # A few rows that were copied out may lack the last line's end, but adb never leaves it out.
+    is_open = is_whole and not section.rstrip(" \t").endswith(("\n", " )"))
+    is_open = is_open or any(line.count("(") > line.count(")") for line in lines[-1:])
+    for left, (line, following) in zip(range(len(lines), 0, -1), itertools.pairwise([*lines, ""]), strict=True):
         if not line.lower().startswith("uid") and line.endswith(":"):
             break
+        if is_open and (left == 1 or (left == 2 and "=" not in line and _PARTS_LINE.match(following))):
+            return charges, unread, True
         if not line.lower().startswith("uid") or "packets" in line:
             continue
         if (row := _UID_ROW.fullmatch(line)) is None:
@@ -152,12 +198,13 @@ def _charges(section: str) -> tuple[dict[int, Charge], dict[int | None, str]]:
             unread.setdefault(parse_uid(start["label"]) if start else None, line)
             continue
         parts = row["rest"].partition("Including smearing")[0]  # what follows is not the app's own
-        if "=" not in parts and re.match(r"[\w:]+=", following):  # the newest layout
+        if "=" not in parts and _PARTS_LINE.match(following):  # the newest layout
             parts = following
         cpu_time = re.search(rf"(?<![\w:])cpu={_NUMBER} \(([^()]{{1,60}})\)", parts)
         figures = _part("screen", parts), _part("cpu", parts), _seconds(cpu_time[1]) if cpu_time else None
-        charges[parse_uid(row["label"])] = Charge(_number(row["mah"]), *figures)
-    return charges, unread
+        charge = Charge(_number(row["mah"]), *figures)
+        require(charges.setdefault(parse_uid(row["label"]), charge) == charge, _SEVERAL)
+    return charges, unread, False
 
 
 def _cpu_times(text: str) -> Iterator[tuple[int, float]]:
@@ -201,8 +248,11 @@ def _parse_checkin(text: str, delimiter: str) -> Dump:
     packages: dict[str, int] = {}
     cpu_s: dict[int, float] = {}
     on_battery_s = capacity_mah = None
-    includes_screen = False
-    lines = (line.rstrip(f"{delimiter} ") for line in text.split("\n") if _CHECKIN_ROW.match(line))
+    includes_screen, drain_mah = False, 0.0
+    *rows, unended = text.split("\n")
+    cut_short = "pwi" in unended and len(unended.split(delimiter)) < _FULL_CHECKIN_CELLS
+    rows += [] if cut_short else [unended]
+    lines = (line.rstrip(f"{delimiter} ") for line in rows if _CHECKIN_ROW.match(line))
     try:
         for row in csv.reader(lines, delimiter=delimiter):
             match [cell.strip() for cell in row[1:]]:
@@ -212,7 +262,8 @@ def _parse_checkin(text: str, delimiter: str) -> Dump:
                     packages[package] = int(uid)
                 case [_, "l", "bt", _, milliseconds, *_]:
                     on_battery_s = int(milliseconds) / 1000
-                case [_, "l", "pws", capacity, *_]:
+                case [_, "l", "pws", capacity, *drains]:
+                    drain_mah = max((_number(cell) for cell in drains if re.fullmatch(_NUMBER, cell)), default=0.0)
                     capacity_mah = _number(capacity) if re.fullmatch(_NUMBER, capacity) else None
                 case [uid, "l", "cpu", user_ms, system_ms, *_]:
                     cpu_s[int(uid)] = (int(user_ms) + int(system_ms)) / 1000
@@ -222,7 +273,7 @@ def _parse_checkin(text: str, delimiter: str) -> Dump:
     except (ValueError, OverflowError, csv.Error) as error:
         raise Refused(f"A checkin row cannot be read ({error}). Save one dump, as adb prints it.") from error
     charges = {uid: replace(charge, cpu_s=cpu_s.get(uid)) for uid, charge in charges.items()}
-    return Dump(charges, on_battery_s, capacity_mah, _volts(text), packages)
+    return Dump(charges, on_battery_s, capacity_mah, _volts(text), packages, {}, drain_mah, cut_short)
 
 
 def _checkin_charge(figures: list[str], includes_screen: bool) -> Charge:

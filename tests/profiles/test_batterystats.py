@@ -1,3 +1,4 @@
+import contextlib
 import io
 import zipfile
 
@@ -34,7 +35,7 @@ LAYOUTS = {
 DETAILS = "  1000:\n    Total cpu time: u=1s s=0ms\n  u0a123:\n    Total cpu time: u=7m 50s 500ms s=10s 0ms\n"
 CHECKIN = "9,0,i,vers,{}\n9,0,i,uid,10123,com.termux\n9,h,0,Bl=99,Bv=4000\n9,0,l,pwi,scrn,7\n9,10123,l,pwi,uid,{}\n"
 CHECKINS = {
-    "android 5": CHECKIN.format("14,122,LMY,LMY", "2,50"),
+    "android 5": CHECKIN.format("14,122,LMY,LMY", "2,50") + "9,0,l,pwi,over,1\n",
     "android 10": CHECKIN.format("35,186,QQ2A,QQ2A", "2.50,0,1.50,9"),
     "android 13": CHECKIN.format("35,208,TP1A,TP1A", "4.00,0,1.50,9"),
     "android 15": CHECKIN.format("36,214,AP3A,AP3A", "4.00,0,1.50,9"),
@@ -92,6 +93,15 @@ def test_a_checkin_dump_knows_its_packages_and_a_given_voltage_wins(tmp_path):
         (DUMP.format(rows="UID u0a123 = 2.50"), {}, "layout that Lowtide does not know: 'UID u0a123 = 2.50'"),
         (DUMP.format(rows="UID u0a123: 2.50 J"), {}, "layout that Lowtide does not know"),
         (DUMP.partition("  Estimated")[0], {}, "62.5 s on battery, but no app's charge"),
+        (TEXTS["totals"] + TEXTS["totals"].replace("2.50", "7"), {}, "several dumps"),
+        ("Estimated power use (mAh):\nUid u0a123: 2\nu0a123:\nEstimated power use:\nUid u0a123: 7\n", {}, "several"),
+        ("Uid u0a123: 2\nUid u0a123: 7\n", {}, "several dumps"),
+        (DUMP.format(rows="UID u0a123: 30 ( cpu=30 (2s) )"), {}, "30 mAh for 2 s of CPU time, which is too much"),
+        (DUMP.format(rows="Uid u0a123: 900").replace("9.00", "0"), {}, "900 mAh for 62.5 s on battery"),
+        (DUMP.format(rows="Uid u0a123: 150"), {}, "150 mAh of a total drain of 9 mAh"),
+        (CHECKIN.format("36,214,A,A", "900,0,0,0") + "9,0,l,pws,4000,9,0,40\n", {}, "total drain of 40 mAh"),
+        (DUMP.partition("{rows}")[0] + "Uid 1000: 3\n Uid u0a", {}, "cut short, and has no whole row"),
+        ("UID u0a123: 4.00 ( screen=1\n", {}, "cut short"),
         ("PK\3\4 and no more", {}, "cannot be unpacked"),
         ("error: no devices/emulators found", {}, "not a batterystats dump"),
         ("", {}, "not a batterystats dump"),
@@ -100,6 +110,19 @@ def test_a_checkin_dump_knows_its_packages_and_a_given_voltage_wins(tmp_path):
 def test_a_dump_without_an_answer_is_refused_with_the_cause(tmp_path, text, options, message):
     with pytest.raises(Refused, match=message):
         imported(tmp_path, text.encode(), **options)
+
+
+@pytest.mark.parametrize("drain", ["0", "12.0"])
+def test_a_charge_may_exceed_a_drain_that_is_coarse_or_was_not_measured(tmp_path, drain):
+    assert imported(tmp_path, DUMP.format(rows="Uid u0a123: 45").replace("9.00", drain).encode()).mah == 45
+
+
+@pytest.mark.parametrize("layout", TEXTS)
+def test_a_dump_cut_inside_any_line_gives_the_right_charge_or_none(layout):
+    text = TEXTS[layout]
+    for cut in (text[:end] for end in range(1, len(text)) if not text[:end].rstrip(" ").endswith("\n")):
+        with contextlib.suppress(Refused):
+            assert parse_dump(cut).charge_of(10123).own_mah == 2.5, cut
 
 
 @pytest.mark.parametrize("limit", [1000, 1 << 20])
