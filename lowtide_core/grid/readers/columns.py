@@ -18,6 +18,12 @@ _OTHER_QUANTITY = re.compile(
     r"\b(demand|load|generation|production|consumption|power|energy|output|wind|solar|pv|temp|temperature|cost"
     r"|eur|usd|gbp|aud|voltage|frequency|irradiance|ghi)\b"
 )
+_POLLUTANT = re.compile(
+    r"\b(?:[km]?g|lbs?)?(nox|so ?[2x]|pm ?(?:2 ?5|10)|ch4|n2o|nh3|sf6|hg|(?:nm)?vocs?|sul(?:f|ph)ur|nitr(?:ogen|ous)"
+    r"|methane|mercury|particulates?|monoxide|black carbon|water (?:use|intensity|consumption|withdrawal))\b"
+)
+_POLLUTANT_OR_ZONE = re.compile(r"\b(?:CO|NO[2₂])\b(?![ _-]?[2?])(?=.)")  # also Colombia, and southern Norway
+_CO2 = re.compile(r"co ?2|(?<!black )carbon(?! monoxide)|ghg|greenhouse")
 _AMOUNT = re.compile(r"\b(emissions?|emitted|total)\b")
 _RATE = re.compile(r"intensit|\b(rate|factor|specific|marginal|average|[am]oer)")
 _HAS_DIGIT = re.compile(r"\d")
@@ -25,6 +31,7 @@ _FORECAST = re.compile(r"\b(forecast|predict)\w*")
 _MARGINAL = re.compile(r"\b(marginal|moer)\b")
 _WATTTIME = re.compile(r"\b([am]oer|point time)\b")
 _MOST_POUNDS_PER_KWH = 4.0  # above any power station's
+_NEAR_ZERO_GRAMS_PER_KWH = 50.0  # a grid that really dips below 0 also has values below this
 _BASES: dict[Basis, re.Pattern[str]] = {
     "direct": re.compile(r"\bdirect\b"),
     "lifecycle": re.compile(r"\b(lca|life ?cycle)\b"),
@@ -40,8 +47,16 @@ def read_intensities(sheet: Sheet) -> Readings:
     if (column := sheet.chosen()) is None:
         if candidates and all(_is_something_else(sheet, column) for column in candidates):
             names = ", ".join(f"'{sheet.name(column)}'" for column in candidates[:10])
-            raise Refused(f"{sheet.table.file} has no column of carbon intensity, only {names}.")
+            per_energy = any(_CO2.search(keys[column]) and "wh" in keys[column] for column in candidates)
+            cure = " If that is one, add its unit to the file's name, as in #unit=t/MWh." * per_energy
+            raise Refused(f"{sheet.table.file} has no column of carbon intensity, only {names}.{cure}")
         column = sheet.only(actuals or forecasts)
+    texts = (sheet.name(column), " ".join(sheet.table.rows[0].cells), sheet.table.remarks)
+    if pollutant := _pollutant(*texts):
+        raise Refused(
+            f"'{sheet.name(column)}' in {sheet.table.file} seems to be of {pollutant.upper()}, and not of carbon. "
+            "If it is a carbon intensity, put CO2 in the column's name."
+        )
     if source.forecast not in (None, "actual", "yesterday"):
         forecasts = [sheet.find(source.forecast or "")]
     elif source.forecast or column in forecasts:
@@ -115,11 +130,26 @@ def _basis(key: str) -> Basis | None:
     return next((basis for basis, mark in _BASES.items() if mark.search(key)), None)
 
 
+def _pollutant(*texts: str) -> str | None:
+    """What is emitted, if that is not CO2, by the first of the texts that says."""
+    for text in texts:
+        spellings = f"{words(text)} {words(spaced(text))}"
+        if _CO2.search(spellings):
+            break
+        if found := _POLLUTANT.search(spellings):
+            return found[1]
+    return None
+
+
 def _is_something_else(sheet: Sheet, column: int) -> bool:
     """Whether its name shows another quantity than an intensity: a share, a price, a power, tonnes an hour."""
     name = sheet.name(column)
-    if _SOMETHING_ELSE.search(words(name)):
+    if _SOMETHING_ELSE.search(words(name)) or _pollutant(name):
         return True
+    if _POLLUTANT_OR_ZONE.search(name) and not _CO2.search(words(name)):
+        others = [sheet.name(other) for other in sheet.numeric if other != column]
+        if all(_pollutant(other) or _CO2.search(words(other)) for other in others):  # so there is no other zone
+            return True
     if stated_factor(name) or _RATE.search(words(name)) or sheet.source.unit:
         return False
     return mentions_unit(name) or bool(_OTHER_QUANTITY.search(words(spaced(name))) and not _CARBON.search(words(name)))
@@ -163,5 +193,11 @@ def _series(sheet: Sheet, keys: list[str], column: int, main: int) -> Series:
         settled or series.values.max() >= _MOST_POUNDS_PER_KWH or not (series.values % 1).any(),
         f"{unstated}, and its values look like kg/kWh or lb/kWh. Add #unit=kg/kWh, #unit=lb/kWh or #unit=g/kWh to "
         "the file's name.",
+    )
+    negative, rest = set(series.values[series.values < 0]), series.values[series.values >= 0]
+    require(
+        source.legacy or len(negative) != 1 or not rest.size or rest.min() < _NEAR_ZERO_GRAMS_PER_KWH,
+        f"'{sheet.name(column)}' in {file} has one value below 0, far from all the others, which may stand for no "
+        "value. Empty those cells to leave gaps.",
     )
     return series

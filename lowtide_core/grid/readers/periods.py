@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from lowtide_core.errors import Refused, require
 from lowtide_core.grid.readers.layouts import Layout
-from lowtide_core.grid.readers.table import HOUR_NAME, CsvTable, spaced, words
+from lowtide_core.grid.readers.sides import hint_of_ends, side_in_name, sides_in_remarks
+from lowtide_core.grid.readers.table import HOUR_NAME, SETTLEMENT_PERIOD, CsvTable, spaced, words
 from lowtide_core.grid.readers.timestamps import (
     BadCell,
     is_written_time,
@@ -24,18 +25,12 @@ from lowtide_core.grid.readers.zones import find_zone, names_zone
 from lowtide_core.grid.series import usual_periods
 from lowtide_core.grid.spec import PeriodSide, SignalSpec
 
-_SIDES: dict[PeriodSide, re.Pattern[str]] = {
-    "start": re.compile(r"\b((period|interval|hour)?(start|begin)\w*|from|hb|von|anfang|d[eé]but|desde|inicio)\b"),
-    "end": re.compile(
-        r"\b((period|interval|hour|time|date)?end(s|ed|ing|time|date|e|zeit)?|(?<!ted )(?<!relative )to"
-        r"|until|till|stop|finish|he|bis|fin|hasta)\b"
-    ),
-}
-_ENDS_IN_REMARK = re.compile(r"\b((hour|period|interval) ending|end of (\w+ ){0,2}(hour|period|interval))")
 _ASIDE = re.compile(r"updated|created|generated|issued|published")
 _CLOCK = re.compile(r"\d\d?:\d\d.*")
 _LENGTH = re.compile(r"duration|length|resolution")
 _ZONE_COLUMN = re.compile(r"time ?zone|tz|utc offset")
+_MIDNIGHT = re.compile(r"[ T]0?0:00(:00(\.0+)?)?Z?$")
+_HALF_HOUR_S = 1800
 _SIDE_CURE = "Add #times=start or #times=end to the file's name."
 
 
@@ -85,6 +80,9 @@ def read_periods(table: CsvTable, source: SignalSpec, layout: Layout) -> Periods
     # A column in UTC, or with offsets, is preferred to a local one beside it.
     ranked = sorted(_time_columns(table), key=lambda times: (_is_aside(times), not _is_absolute(times)))
     ranked = [times for times in ranked if not _is_aside(times)] or ranked
+    numbered = next((name for name in table.names if SETTLEMENT_PERIOD.fullmatch(words(name))), None)
+    if numbered and not any(":" in _MIDNIGHT.sub("", text) for text in ranked[0].texts):
+        return _settlement_periods(table, ranked[0], table.column(table.names.index(numbered)), source)
     opening = next((times for times in ranked if times.side != "end"), None)
     closing = next((times for times in ranked if times.side == "end"), None)
     first = opening or ranked[0]
@@ -102,13 +100,31 @@ def read_periods(table: CsvTable, source: SignalSpec, layout: Layout) -> Periods
     return Periods(starts, starts + lengths, False, notes, zone, first.texts)
 
 
+def _settlement_periods(table: CsvTable, days: _Times, numbers: list[str], source: SignalSpec) -> Periods:
+    """Half hours, counted from 1 at local midnight. A day on which the clocks change has 46 or 50."""
+    dates = replace(days, texts=[_MIDNIGHT.sub("", text) for text in days.texts])
+    midnights, zone, notes = _read(table, dates, source, None)
+    counts = np.array([int(text) if re.fullmatch(r"\d{1,3}", text) else 0 for text in numbers])
+    require(
+        counts.max() <= 50 and (counts.max() >= 46 or str(zone) == "Europe/London"),
+        f"{table.file} has settlement periods up to {counts.max()}, which does not show that they are half hours. "
+        "Add a column with each one's start time.",
+    )
+    ends = np.array([day.replace(tzinfo=zone).timestamp() for day in midnights]) + counts * _HALF_HOUR_S
+    day_ends = np.array([(day + timedelta(days=1)).replace(tzinfo=zone).timestamp() for day in midnights])
+    with blaming(table, numbers):
+        for index in np.flatnonzero((counts < 1) | (ends > day_ends))[:1]:
+            raise BadCell(int(index), f"is not one of that day's half hours in {zone}, which are counted from 1.")
+    return Periods(ends - _HALF_HOUR_S, ends, True, notes, zone, dates.texts)
+
+
 def _time_columns(table: CsvTable) -> list[_Times]:
     dated = {column: _Times(table.names[column], table.column(column)) for column in table.time_columns}
-    dated = {column: replace(times, side=_side_in(times.name)) for column, times in dated.items()}
+    dated = {column: replace(times, side=side_in_name(times.name)) for column, times in dated.items()}
     days = {column: texts for column, times in dated.items() if (texts := _dates_alone(times.texts))}
     joined: dict[tuple[int, PeriodSide | None], _Times] = {}
     for clock in _clock_columns(table) if days else ():
-        side = _side_in(table.names[clock])
+        side = side_in_name(table.names[clock])
         day = min(days, key=lambda day: (side is None or dated[day].side != side, day > clock, abs(day - clock)))
         if (day, side) not in joined:
             joined[day, side] = _with_clock(table, replace(dated[day], texts=days[day]), clock, side)
@@ -156,10 +172,6 @@ def _halves(times: _Times) -> list[_Times]:
     return [_Times(times.name, list(starts), "start"), _Times(times.name, list(ends), "end", borrows_date=first[2])]
 
 
-def _side_in(name: str) -> PeriodSide | None:
-    return next((side for side, mark in _SIDES.items() if mark.search(words(spaced(name)))), None)
-
-
 def _is_aside(times: _Times) -> bool:
     return bool(_ASIDE.search(words(times.name)))
 
@@ -172,8 +184,9 @@ def _side(table: CsvTable, times: _Times, source: SignalSpec, layout: Layout) ->
     """A time starts its period, unless something says otherwise or casts doubt on it."""
     if side := source.times or times.side or layout.times:
         return side
-    if _ENDS_IN_REMARK.search(words(f"{table.remarks} {' '.join(table.names)}")):
-        return "end"
+    if stated := sides_in_remarks(table):
+        require(len(stated) == 1, f"{table.file} speaks of both the starts and the ends of its periods. {_SIDE_CURE}")
+        return stated.pop()
     if times.hours:
         require(
             len(times.hours & {0, 24}) == 1,
@@ -184,6 +197,8 @@ def _side(table: CsvTable, times: _Times, source: SignalSpec, layout: Layout) ->
         source.legacy or not any(re.search("[ T]24:00", text) for text in times.texts),
         f"{table.file} has the time 24:00, so its times may end their periods, and not start them. {_SIDE_CURE}",
     )
+    if not source.legacy and (hint := hint_of_ends(table)):
+        raise Refused(f"{table.file} says {hint!r}, so its times may end their periods. {_SIDE_CURE}")
     return "start"
 
 

@@ -13,7 +13,7 @@ from lowtide_core.files import decode_text, read_bytes
 from lowtide_core.grid.readers.layouts import Layout, layout_of
 from lowtide_core.grid.readers.numbers import is_number_cell, read_numbers
 from lowtide_core.grid.readers.periods import Periods, blaming, read_periods
-from lowtide_core.grid.readers.table import HOUR_NAME, CsvTable, read_table, spaced, words
+from lowtide_core.grid.readers.table import HOUR_NAME, SETTLEMENT_PERIOD, CsvTable, read_table, spaced, words
 from lowtide_core.grid.readers.timestamps import BadCell
 from lowtide_core.grid.series import Series
 from lowtide_core.grid.signal import format_time
@@ -60,6 +60,7 @@ class Sheet:
             if index not in self.table.time_columns
             and _squashed(name) not in (*_ZONE_NAMES, *_DATE_PARTS)
             and not HOUR_NAME.fullmatch(words(spaced(name)))
+            and not (SETTLEMENT_PERIOD.fullmatch(words(name)) and self.periods.has_both)
             and any(is_number_cell(row.cells[index]) for row in probed)
         ]
         return [index for index in columns if names[index]] or columns

@@ -19,12 +19,14 @@ from lowtide_core.grid.readers.timestamps import is_counted_time, is_written_tim
 _SEPARATORS = "\t;|,"  # the comma is last, since it also stands inside numbers
 _PROBED_ROWS = 120
 _TIME_NAME = re.compile(r"time|date|stamp|\b(from|start|period|utc|epoch|unix|ts|mtu)\b")
-_LABEL = re.compile(r"(?i):$|^time ?zone$")  # of a detail above the table
+_LABEL = re.compile(r"(?i):$|^time ?zone(:|$)")  # of a detail above the table
 _LONGEST_NAME = 300  # characters, past which a column's name or a remark is cut
 _EXAMPLE = "A trace is a CSV file with rows like 2024-01-31T15:00Z,312.5."
 
 _CellTest: TypeAlias = Callable[[str], bool]
 HOUR_NAME = re.compile(r"((start|end) )?(hour|hr|he|hb)( ?(end|ending|start|starting|beginning|of day))?( [a-z]{2,4})?")
+
+SETTLEMENT_PERIOD = re.compile(r"(settlement|sett|trading) ?period( ?(id|no|number))?|sp")
 
 
 class NoYear(Refused):
@@ -85,7 +87,9 @@ def read_table(file: str, text: str, year: int | None = None) -> CsvTable:
         or _with_times(file, text, heads, is_written_time, is_value=lambda _: True)  # the first values may be empty
     )
     if table is None:
-        _refuse_dateless(file, max(heads.values(), key=lambda rows: sum(len(row.cells) for row in rows)))
+        rows = max(heads.values(), key=lambda rows: sum(len(row.cells) for row in rows))
+        _refuse_dateless(file, rows)
+        _refuse_unknown_times(file, rows)
         raise Refused(f"{file} has no rows with a time and a number. {_EXAMPLE}")
     return table
 
@@ -153,6 +157,15 @@ def _refuse_dateless(file: str, rows: list[Row]) -> None:
                 )
         if any(map(is_counted_time, row.cells[:1])):
             return
+
+
+def _refuse_unknown_times(file: str, rows: list[Row]) -> None:
+    for line, cells in rows:
+        for cell in cells if any(map(is_number_cell, cells)) else ():
+            require(
+                is_number_cell(cell) or not re.search(r"\d:\d\d|(19|20)\d\d", cell),
+                f"{file}, line {line}: {cell[:60]!r} is not a date and time in a form that Lowtide knows. {_EXAMPLE}",
+            )
 
 
 def _remarks(rows: list[Row]) -> str:

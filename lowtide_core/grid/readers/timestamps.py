@@ -231,7 +231,9 @@ def _offset(text: str) -> timezone:
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower()
+    """Writes p.m. as pm, and drops the zone's name that JavaScript puts after an offset."""
+    text = re.sub(r"(?<=[\d ][ap])\. ?m\b\.?", "m", unicodedata.normalize("NFKC", text).lower())
+    return re.sub(r"(?<=[+-]\d{4}) \([^()]*\)$", "", text)
 
 
 def _runs_through_each_day(moments: Sequence[datetime]) -> bool:

@@ -63,7 +63,28 @@ EIA = "BA,UTC time,Local date,Hour,Demand,CO2 Emissions Intensity for Consumed E
 AREAS = table("HourUTC,HourDK,PriceArea,CO2Emission", "{t:%F %T},{cest:%FT%T},DK1,1\n{t:%F %T},{cest:%FT%T},DK2,{v}")
 SITES = table("time,plant,direct,LCA", f"{ISO},North,1,1\n{ISO},South,1,{{v}}")
 RECORDS = [{"location": "lab", "time": str(TEN + n * HOUR), "rating": 8 + n, "duration": "01:00:00"} for n in (0, 1)]
+WINDOWS = table("Time zone: (UTC+01:00) Amsterdam, Berlin, Bern\ntime,ci", "{cest:%F %R},{v}")
+SETTLEMENT = "Settlement Date,Settlement Period,value\n"
 READ = {
+    "preceding hour": (table("Values are averages over the preceding hour\ntime,ci", "{end:%FT%RZ},{v}"), ""),
+    "previous minutes": (table("time,Mean CO2 of the previous 60 minutes", "{end:%FT%RZ},{v}"), ""),
+    "a range that ends": (table("End time: 2024-05-15\ntime,ci", ISO + ",{v}") + "\nEnd of report", ""),
+    "gaps filled": (table("Missing values are those of the previous period\ntime,ci", ISO + ",{v}"), ""),
+    **{
+        name: (table(f"{name} (UTC);ci", "{end:%d.%m.%Y %R};{v}"), "")
+        for name in ("Intervallende", "Endzeitpunkt", "Eindtijd", "Sluttid", "Ora fine", "endtimestamp")
+    },
+    "Windows' label": (WINDOWS, "#tz=Europe/Berlin"),
+    "a label with no summer": (table("Time zone: (UTC+09:00) Osaka\ntime,ci", "{t:%F} {v}:00,8", (19, 20)), ""),
+    "no daylight saving": (table("Time zone: UTC+2, no DST\ntime,ci", "{cest:%F %R},{v}"), ""),
+    "UTC despite summer time": (table("Clocks follow daylight saving\nTime (UTC),ci", "{t:%F %R},{v}"), ""),
+    "p.m.": (table("Time (UTC+2),ci", "{t:%F} {v},8", ("12:00 p.m.", "1:00 p. m.")), ""),
+    "JavaScript": (table("time,ci", "{cest:%a %b %d %Y %T} GMT+0200 (Central European Summer Time),{v}"), ""),
+    "settlement periods": (SETTLEMENT + "2024-05-14,23,7\n2024-05-14,24,8\n2024-05-14,25,9", "#tz=Europe/London"),
+    "periods and times": (table("settlementDate,settlementPeriod,startTime,ci", "{t:%F},1," + ISO + ",{v}"), ""),
+    "carbon beside other gases": (table("time,NOx (g/kWh),CO (g/kWh),CO2e (g/kWh)", ISO + ",1,2,{v}"), ""),
+    "gases within CO2e": (table("Includes CH4 and N2O\ntime,gCO2e/kWh", ISO + ",{v}"), ""),
+    "a unit given": (column("mTCO2/MWh", (0.007, 0.008)), "#unit=t/MWh"),
     "hour ending": (table("Date,Hour Ending,g/kWh", "{end:%F,%R},{v}"), "#tz=UTC"),
     "numbered hours ending": (table("Date,HE,g/kWh", "{end:%m/%d/%Y},{end.hour},{v}"), "#tz=UTC"),
     "hours from 1 to 24": ("Date,Hour,ci\n" + "".join(f"2024-05-14,{h},{h - 3}\n" for h in range(1, 25)), "#tz=UTC"),
@@ -125,6 +146,27 @@ def test_accents_survive_each_encoding(saved, encoding):
         (column("Emission rate (lb/MMBtu)"), "", "not in a known unit"),
         (column("Wind - MW"), "", "no column of carbon intensity"),
         (column("Demand"), "", "no column of carbon intensity"),
+        *(
+            (column(name), "", "no column of carbon intensity")
+            for name in ("NOx intensity (g/MWh)", "SO₂ (g/kWh)", "pm2.5_rate", "CO (g/kWh)", "Carbon monoxide g/kWh")
+        ),
+        (column("NOx (g/kWh)"), "#NOx", "of NOX, and not of carbon"),
+        (table("Methane emission rates\ntime,g/kWh", ISO + ",{v}"), "", "of METHANE"),
+        (table("time,pollutant,g/kWh", ISO + ",SO2,{v}"), "", "of SO2"),
+        (table("time,NO1 (g/kWh),NO2 (g/kWh)", ISO + ",1,{v}"), "", "several columns"),
+        (column("mTCO2/MWh"), "", "#unit="),
+        (column("g/kWh", (200, -1, 210)), "", "may stand for no value"),
+        (table("Zeitstempel am Ende der Stunde\ntime,ci", ISO + ",{v}"), "", "may end their periods.*#times="),
+        (table("Trailing hourly means\ntime,ci", ISO + ",{v}"), "", "may end their periods"),
+        (table("Hour beginning or hour ending\ntime,ci", ISO + ",{v}"), "", "both the starts and the ends"),
+        (WINDOWS, "", "daylight saving may change that offset.*#tz="),
+        (WINDOWS, "#tz=Asia/Tokyo", "and #tz= says Asia/Tokyo"),
+        (table("Time zone: UTC+1, with DST\ntime,ci", "{cest:%F %R},{v}"), "", "daylight saving may change"),
+        (SETTLEMENT + "2024-05-14,1,7", "", "which time zone"),
+        (SETTLEMENT + "2024-05-14,49,7", "#tz=Europe/London", "line 2: '49' is not one of that day's half hours"),
+        (SETTLEMENT + "2024-05-14,96,7", "#tz=Europe/London", "does not show that they are half hours"),
+        (SETTLEMENT + "2024-05-14,24,7", "#tz=Europe/Madrid", "does not show that they are half hours"),
+        (table("time,ci", "{t:%a %b %d %T UTC %Y},{v}"), "", "line 2: 'Tue May 14.*in a form that Lowtide knows"),
         (column("CO2 emissions"), "", "may be an amount"),
         (column("CO2 intensity", (1.8, 2.1)), "", "look like kg/kWh or lb/kWh"),
         (table("time,Wind,Intensity - kgCO₂e/MWh", ISO + ",{v},NaN"), "", "no values in its column 'Intensity"),
@@ -152,6 +194,16 @@ def test_accents_survive_each_encoding(saved, encoding):
 def test_nothing_is_guessed(saved, text, options, cause):
     with pytest.raises(Refused, match=cause):
         open_signal(saved(text, options))
+
+
+@pytest.mark.parametrize(
+    ("day", "count", "midnight"), [("2024-03-31", 46, "2024-03-31T00:00Z"), ("2024-10-27", 50, "2024-10-26T23:00Z")]
+)
+def test_settlement_periods_run_on_through_a_change_of_the_clocks(saved, day, count, midnight):
+    text = SETTLEMENT + "".join(f"{day}T00:00:00,{n + 1},{n}\n" for n in range(count))
+    first = datetime.fromisoformat(midnight).timestamp()
+    expected = [(first + n * 1800, first + (n + 1) * 1800, n) for n in range(count)]
+    assert open_signal(saved(text, "#tz=Europe/London")).actuals.periods() == expected
 
 
 def test_the_empty_rows_of_a_skipped_hour_are_passed_over_and_full_ones_refused(saved):
