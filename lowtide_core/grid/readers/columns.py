@@ -22,7 +22,7 @@ _POLLUTANT = re.compile(
     r"\b(?:[km]?g|lbs?)?(nox|so ?[2x]|pm ?(?:2 ?5|10)|ch4|n2o|nh3|sf6|hg|(?:nm)?vocs?|sul(?:f|ph)ur|nitr(?:ogen|ous)"
     r"|methane|mercury|particulates?|monoxide|black carbon|water (?:use|intensity|consumption|withdrawal))\b"
 )
-_POLLUTANT_OR_ZONE = re.compile(r"\b(?:CO|NO[2₂])\b(?![ _-]?[2?])(?=.)")  # also Colombia, and southern Norway
+_POLLUTANT_OR_ZONE = re.compile(r"(?<![\w-])(?:CO|NO[2₂])\b(?![ _-]?[2?])(?=.)")  # also Colombia, and southern Norway
 _CO2 = re.compile(r"co ?2|(?<!black )carbon(?! monoxide)|ghg|greenhouse")
 _AMOUNT = re.compile(r"\b(emissions?|emitted|total)\b")
 _RATE = re.compile(r"intensit|\b(rate|factor|specific|marginal|average|[am]oer)")

@@ -84,6 +84,7 @@ READ = {
     "periods and times": (table("settlementDate,settlementPeriod,startTime,ci", "{t:%F},1," + ISO + ",{v}"), ""),
     "carbon beside other gases": (table("time,NOx (g/kWh),CO (g/kWh),CO2e (g/kWh)", ISO + ",1,2,{v}"), ""),
     "gases within CO2e": (table("Includes CH4 and N2O\ntime,gCO2e/kWh", ISO + ",{v}"), ""),
+    "a zone that looks like a gas": (column("US-CO (g/kWh)"), ""),
     "a unit given": (column("mTCO2/MWh", (0.007, 0.008)), "#unit=t/MWh"),
     "hour ending": (table("Date,Hour Ending,g/kWh", "{end:%F,%R},{v}"), "#tz=UTC"),
     "numbered hours ending": (table("Date,HE,g/kWh", "{end:%m/%d/%Y},{end.hour},{v}"), "#tz=UTC"),
