@@ -38,10 +38,20 @@ _LOGIN_BYTES = 200  # CONNECT with its token and will, SUBSCRIBE, their answers,
 
 
 class Agent(Machine):
-    """One device. `incarnation` is a number below 2**31 that differs at each start. `one_run` stops it after a run."""
+    """One device. `incarnation` is a number below 2**31 that differs at each start. `one_run` stops it after a run.
+
+    `restarted` says that it replaces an agent which crashed, so that the run which that one was in counts as its own.
+    """
 
     def __init__(
-        self, device: DeviceConfig, state: AgentState, blobs: BlobStore, incarnation: int, *, one_run: bool = False
+        self,
+        device: DeviceConfig,
+        state: AgentState,
+        blobs: BlobStore,
+        incarnation: int,
+        *,
+        one_run: bool = False,
+        restarted: bool = False,
     ) -> None:
         super().__init__(device.name, incarnation, self._count_bytes)
         self._device, self._state, self._blobs = device, state, blobs
@@ -51,7 +61,7 @@ class Agent(Machine):
         self._session = restored or Session()
         self._wake = Condition()
         self._lease: Lease | None = None
-        self._changed = self._has_worked = self._abandoned = False
+        self._changed, self._has_worked, self._abandoned = False, restarted, False
         self._connects_silently = restored is not None and restored.wakes_at is None
         self._outdated = ""  # why this release cannot read the coordinator's messages
         self._client: RunClient | None = None

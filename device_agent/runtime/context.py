@@ -11,7 +11,7 @@ from device_agent.energy.reconciler import Reconciler
 from device_agent.meters.support.window import TOO_SHORT
 from device_agent.runtime.state import AgentState, RunState
 from lowtide_core.accounting.cost import Cost, WorkSize
-from lowtide_core.accounting.ledger import ASSUMED_POWER, CPU_TIME_MODEL, Activity, Entry
+from lowtide_core.accounting.ledger import ASSUMED_POWER, CPU_TIME_MODEL, STOPPED, Activity, Entry
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused
 from lowtide_core.learning.tensors import join_groups, split_groups
@@ -134,7 +134,7 @@ class DeviceContext:
             run.worked, run.attempts = round, {}
         attempt = run.attempts.get(activity, 0)
         run.attempts[activity] = attempt + 1
-        run.running = Entry(round, activity, attempt=attempt, source="unknown", note="the agent was stopped")
+        run.running = Entry(round, activity, attempt=attempt, source="unknown", note=STOPPED)
         self.ledger.record_sleep(before=round)
         run.accounted_until = max(run.accounted_until, round + 1)
         if task.scheduled and round > run.began_in:

@@ -41,9 +41,10 @@ async def drive_agent(
     *,
     suspend: Callable[[float], float] | None = None,
     one_run: bool = False,
+    restarted: bool = False,
 ) -> None:
     try:
-        agent = Agent(device, state.load(), state.blobs, new_incarnation(), one_run=one_run)
+        agent = Agent(device, state.load(), state.blobs, new_incarnation(), one_run=one_run, restarted=restarted)
         await LiveDriver(agent, endpoint, thread, save=state.save, notify=notify, suspend=suspend).run()
     except OSError as error:
         raise Failed(f"{device.name} cannot write to {state.folder}: {error.strerror}. Fix that.") from error
@@ -124,7 +125,8 @@ def _serve_device(
         say(f"Waiting for an experiment at {endpoint.host}:{endpoint.port}.")
         _record_crash(state, crash)
         log.started()
-        asyncio.run(drive_agent(device, state, endpoint, ComputeThread(), say, suspend=suspend, one_run=one_run))
+        parts = device, state, endpoint, ComputeThread(), say
+        asyncio.run(drive_agent(*parts, suspend=suspend, one_run=one_run, restarted=crash is not None))
     except OSError as error:
         raise Failed(
             f"The agent stopped: {error.strerror or error}. Once that is mended (a full disk under "

@@ -5,6 +5,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from lowtide.testbed.folder import Testbed
+from lowtide.wording import status_sentence
 from lowtide_broker.access import STATUS
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.record import Record
@@ -34,7 +35,7 @@ class RunStatus:
     """How far the testbed's latest run has come."""
 
     folder: str
-    state: str  # running, stopped or finished
+    state: str  # running, finished, stopped (it can be resumed) or failed (it ended with nothing trained)
     round: int  # how many are committed
     rounds: int
     cause: str = ""  # why it stopped, or whom it waits for
@@ -76,9 +77,10 @@ def _latest_run(testbed: Testbed) -> tuple[RunStatus | None, dict[str, DeviceRec
     if (folder := testbed.latest_run()) is not None:
         with contextlib.suppress(Refused), Record.open(folder) as record:  # it may have been deleted since
             progress, rounds = record.progress(), record.description().experiment["rounds"]
-            state = "finished" if progress.finished else "running" if testbed.is_running("coordinator") else "stopped"
-            devices, cause = {device.name: device for device in record.devices()}, run_status(folder).cause
-            return RunStatus(str(folder), state, progress.round, rounds, "" if progress.finished else cause), devices
+            status, devices = run_status(folder), {device.name: device for device in record.devices()}
+            stopped = "stopped" if record.can_resume() else "failed"
+            state = status.state if status.state in ("running", "finished") else stopped
+            return RunStatus(str(folder), state, progress.round, rounds, status_sentence(status)), devices
     return None, {}
 
 

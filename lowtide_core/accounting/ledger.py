@@ -26,8 +26,10 @@ ON_SERVER_GRID = "on the coordinator's grid"  # begins the note of a row whose d
 ON_SHELF = "its work and traffic are in the total of a meter that another device reports"
 METER_FAILED = "the meter failed"  # begins the note of a row that is modelled for that reason
 ASSUMED_POWER = "at an assumed power"  # in the note of work that was too short for its meter, and has no profile
+STOPPED = "the agent was stopped"
 OVERRAN = "it did not fit in the device's hours, and is priced over all the time that it took"
 
+_PUBLIC_NOTES = (METER_FAILED, ASSUMED_POWER, STALE, OVERRAN, STOPPED)
 _ABSURD = 1e15  # keeps sums of many rows finite, and within SQLite's integers
 _LAST_INSTANT = 4e10  # in the year 3237
 
@@ -85,7 +87,8 @@ class Entry:
         because grams beside a known number of bytes or seconds would give the intensity away.
         """
         if self.activity in COMPUTING:
-            note = "; ".join(known for known in (METER_FAILED, ASSUMED_POWER, STALE, OVERRAN) if known in self.note)
+            note = "; ".join(known for known in _PUBLIC_NOTES if known in self.note)
+            note = note or "the device's own ledger.csv says why" * (self.source == "unknown")
             return Entry(self.round, self.activity, "", self.attempt, grams=self.grams, source=self.source, note=note)
         return Entry(self.round, self.activity, detail=self.detail, bytes=self.bytes, rounds=self.rounds)
 

@@ -1,3 +1,4 @@
+import math
 from abc import ABC, abstractmethod
 
 from lowtide_core.protocol import topics, wire
@@ -46,10 +47,12 @@ class Machine(ABC):
         elif isinstance(event, events.Computed):
             self.scheduler.computed(event)
         elif isinstance(event, events.Connected):
+            if self.port.reconnected_at == math.inf:
+                self.port.reconnected_at = now
             self.port.online = True
             self.on_connected()
         elif isinstance(event, events.Disconnected):
-            self.port.online = False
+            self.port.online, self.port.reconnected_at = False, math.inf
         elif isinstance(event, events.Undecodable) and isinstance(event.error, wire.VersionMismatch):
             if event.topic in (topics.SCHEDULE, topics.TABLE):
                 self._on_unreadable_schedule(event.topic, event.error.version)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
@@ -18,6 +19,7 @@ class Port:
         self.count_bytes = count_bytes
         self.now = 0.0
         self.online = False
+        self.reconnected_at = -math.inf  # after its connection last broke
         self.actions: list[Action] = []
 
     def emit(self, action: Action) -> None:

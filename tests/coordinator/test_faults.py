@@ -159,6 +159,7 @@ def test_a_missing_neighbour_blocks_nobody_for_good(tmp_path):
     world.blocked = lambda publish, receiver: "/peer/" in publish.topic
     rounds = world.run().store.rounds()
     assert all(record.merged == 2 and "neighbour-missed" in record.flags for record in rounds[1:])
+    assert {problem.device for problem in rounds[1].problems} == set(rounds[1].devices)
 
 
 def test_sleeping_devices_disconnect_and_are_back_for_their_round(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from device_agent.energy.estimator import EnergyEstimator
 from lowtide_coordinator.rounds.pace import FixedPace
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import Failed
@@ -180,3 +181,41 @@ def test_a_testbed_fails_once_every_device_fails_and_not_while_one_is_healthy(tm
     else:
         with pytest.raises(Failed, match=r"Every training has failed for 3 rounds\. device-4: ZeroDivisionError"):
             world.run()
+
+
+def test_no_deadline_passes_while_the_broker_is_down_and_the_wait_names_it(tmp_path):
+    world = World(tmp_path, settings={"timing.deadline": "20s"}).start()
+    world.run(until=lambda: world.nodes[COORDINATOR].machine.registry.devices[0].at_work)
+    world.blocked = lambda publish, receiver: True
+    world.bus._feed(world.nodes[COORDINATOR], events.Disconnected())
+    world.run(until=lambda: world.bus.now > 100)
+    assert world.store.status() == ("unfinished", "the broker, which cannot be reached")
+    world.blocked = lambda publish, receiver: False
+    world.bus._feed(world.nodes[COORDINATOR], events.Connected())
+    assert not any(record.flags for record in world.run().store.rounds())
+
+
+class SlowEstimator(EnergyEstimator):
+    def expected(self, size, measured):
+        return replace(super().expected(size, measured), seconds=30.0)
+
+
+def test_a_device_that_is_still_at_work_does_not_hold_up_the_others_download(tmp_path):
+    fleet = {"fleet.devices": 3, "selection.per_round": 3, "fleet.profiles": ("pixel-8a",), "timing.deadline": "1.9s"}
+    world = World(tmp_path, "fa", "round-robin", settings=fleet | {"training.epochs": 1, "data.samples_per_device": 20})
+    slow = world.devices["device-2"]
+    world.devices["device-2"] = replace(slow, estimator=SlowEstimator("slow", slow.estimator.profile))
+    assert [record.merged for record in world.start().run().store.rounds()] == [2] * ROUNDS
+
+
+def test_a_failure_shows_while_its_round_is_still_open_and_a_private_devices_unknown_row_says_why(
+    tmp_path, monkeypatch
+):
+    train = Marking.train
+    monkeypatch.setattr(Marking, "train", lambda self, model, at: train(self, model, at) if at.device else 1 / 0)
+    world = World(tmp_path, settings={"fleet.share_details": False}).start()
+    world.run(until=lambda: world.nodes[COORDINATOR].machine.registry.devices[1].at_work)
+    world.crash("device-1", downtime_s=100)
+    world.run(until=lambda: world.bus.now > 50)
+    assert (world.round, world.store.devices()[0].status(0)) == (0, "failing")
+    assert trainings(world.run(), "device-1")[0].note == "the agent was stopped"

@@ -12,6 +12,7 @@ from lowtide_core.runtime import events
 from lowtide_core.runtime.coroutines import Condition, Coroutine, wait_until
 from lowtide_core.runtime.machine import Machine
 
+_RECONNECTING_S, _LONGEST_RETRY_S = 5.0, 60.0
 INCOMPLETE_COPY = "Resume a whole copy of the run, or start again with another --out."
 
 
@@ -46,9 +47,19 @@ class DeviceManager:
         """Waits until all but `spare` of these devices have passed the test, and returns those that have not."""
         waiter = _Waiter({index for index in indices if not test(self._registry.devices[index])}, test, spare)
         self._waiters.append(waiter)
-        yield from wait_until(waiter.done, lambda: len(waiter.pending) <= spare, deadline)
+        yield from self.wait_until(waiter.done, lambda: len(waiter.pending) <= spare, deadline)
         self._waiters.remove(waiter)
         return waiter.pending
+
+    def wait_until(self, condition: Condition, ready: Callable[[], object], deadline: float) -> Coroutine[bool]:
+        """No deadline passes while the broker is out of reach, or before devices have had time to reconnect too."""
+        port = self._machine.port
+        while not (yield from wait_until(condition, ready, deadline)):
+            back_by = port.reconnected_at + _RECONNECTING_S + min(self._resolved.deadline_s, _LONGEST_RETRY_S)
+            if port.online and port.now >= back_by:
+                return False
+            deadline = port.now + 1
+        return True
 
     def changed(self, device: DeviceRecord) -> None:
         """Marks a changed record for saving, and wakes the coroutines that wait on devices."""

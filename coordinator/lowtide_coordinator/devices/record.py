@@ -50,6 +50,7 @@ class DeviceRecord:
     failures: int = 0  # of its latest tasks, in a row
     last_error: str = ""  # of the latest that failed
     lost: str = ""  # why it is thought to be offline
+    at_work: bool = False  # as of its latest check-in
     missed_latest: bool = False  # whether its latest task's result came too late
     forgot: int = -1  # the latest round whose work it was found to have forgotten
     due: float = 0.0  # when its lease ends
@@ -88,7 +89,7 @@ class DeviceRecord:
         if self.participation == "late":
             return "late" if self.began_in == self.selected_in >= 0 else "offline"
         if self.connection == "awake":
-            return "training" if self.began_in == round and self.result is None else "waiting"
+            return "training" if self.at_work or (self.began_in == round and self.result is None) else "waiting"
         return self.connection
 
     @property
@@ -113,7 +114,7 @@ class DeviceRecord:
     def on_check_in(self, message: CheckIn, run: str) -> None:
         self.apply("checks in")
         self.incarnation, self.sequence, self.has_config = message.incarnation, message.sequence, message.run == run
-        self.until, self.lease_s, self.lost = 0, 0.0, ""
+        self.until, self.lease_s, self.lost, self.at_work = 0, 0.0, "", message.at_work is not None
 
     def on_lost(self, cause: str) -> None:
         self.apply("loses its connection")
@@ -189,6 +190,8 @@ class DeviceRecord:
         return result if result is not None and result.key == task.key else None
 
     def accept(self, result: TaskResult) -> None:
+        if result.problem and not result.problem.startswith(UNAVAILABLE):
+            self.on_outcome(result.problem)
         if result.kind == PROBE:
             self.probe = result
             return

@@ -1,5 +1,6 @@
 """Says whom a live run is waiting for, and notices devices that do not wake."""
 
+import textwrap
 from collections.abc import Sequence
 
 from lowtide_coordinator.devices.manager import DeviceManager
@@ -19,15 +20,18 @@ def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Co
     while True:
         yield from wait(None, machine.port.now + _EVERY_S)
         now = machine.port.now
-        for device in context.devices:
+        for device in (
+            context.devices if now > machine.port.reconnected_at + 2 * _EVERY_S and machine.port.online else ()
+        ):
             overdue = device.name and not (device.awake or device.lost) and now > device.due + _EVERY_S + waking_s
             if overdue and device.participation not in ("joining", "finished"):
                 device.on_lost("it did not come back when it was due")
                 manager.changed(device)
         awaited = [context.devices[index] for index in sorted(manager.awaited())]
-        if progress.round != round or not awaited:
-            round, since, notice_after_s, awaited = progress.round, now - _EVERY_S * bool(awaited), _FIRST_NOTICE_S, []
-        if (waiting := _describe(awaited, progress.round)) != progress.waiting:
+        waiting = _describe(awaited, progress.round) if machine.port.online else "the broker, which cannot be reached"
+        if progress.round != round or not waiting:
+            round, since, notice_after_s, waiting = progress.round, now - _EVERY_S * bool(waiting), _FIRST_NOTICE_S, ""
+        if waiting != progress.waiting:
             progress.waiting, progress.unsaved = waiting, True
         if now - since >= notice_after_s:
             machine.notify(f"After {now - since:.0f} s, still waiting for {waiting}.")
@@ -36,7 +40,9 @@ def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Co
 
 def _describe(devices: Sequence[DeviceRecord], round: int) -> str:
     def state(device: DeviceRecord) -> str:
-        return device.trouble[:120] or ("it has not joined" if device.estimates is None else device.status(round))
+        return textwrap.shorten(device.trouble, 120, placeholder="...") or (
+            "it has not joined" if device.estimates is None else device.status(round)
+        )
 
     named = [f"{device.name or 'a device not yet enrolled'} ({state(device)})" for device in devices[:_MOST_NAMED]]
     more = f" and {len(devices) - _MOST_NAMED} more" * (len(devices) > _MOST_NAMED)

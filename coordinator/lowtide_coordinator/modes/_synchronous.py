@@ -29,6 +29,7 @@ class Outcome:
     metrics: Metrics = field(default_factory=dict)  # further columns of rounds.csv
     warnings: dict[str, str] = field(default_factory=dict)  # a flag for rounds.csv, and what it means
     left_out: dict[int, str] = field(default_factory=dict)  # devices whose updates were far from the others, and how
+    behind: dict[str, dict[int, str]] = field(default_factory=dict)  # for a warning's flag, the devices and the causes
 
 
 class SynchronousMode(Mode):
@@ -108,13 +109,12 @@ class SynchronousMode(Mode):
             notify(f"Round {round.number + 1}, {devices[index].name}: {cause}")
         for index in specs:
             devices[index].missed_latest = index in late
-        for index in arrived.keys() | outliers.keys():
-            if not (error := failed.get(index) or outliers.get(index, "")).startswith(UNAVAILABLE):
-                devices[index].on_outcome(error)
+        for index in (arrived.keys() - failed.keys()) | outliers.keys():
+            devices[index].on_outcome(outliers.get(index, ""))
         absent = devices if len(round.active) < len(devices) else []
         present = set(round.active) if absent else ()
         missing = {d.device_index: d.trouble or "it has not joined" for d in absent if d.device_index not in present}
-        return {"late": late, "absent": missing, "dropped": failed, "outlier": outliers}
+        return {"late": late, "absent": missing, "dropped": failed, "outlier": outliers} | outcome.behind
 
     def _estimates(self, round: Round) -> tuple[float, float]:
         """The selected devices' grams, and the expected grams of as many drawn at random."""

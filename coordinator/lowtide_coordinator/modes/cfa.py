@@ -75,9 +75,14 @@ class ConsensusAveraging(SynchronousMode):
             given = {name: [v for key, v in reported if key == prefix + name] for name in ("loss", "accuracy")}
             return {name: fmean(values) for name, values in given.items() if values}
 
-        missed = any(dict(result.metrics).get("neighbours_missed") for result in results.values())
-        warnings = {"neighbour-missed": "a device went ahead without a neighbour's model."} if missed else {}
-        return Outcome(means("test_"), means("validation_"), metrics, warnings, left_out)
+        missed = [index for index, result in results.items() if dict(result.metrics).get("neighbours_missed")]
+        names, cause = (
+            (self.context.devices[index].name for index in missed[:10]),
+            "went ahead without a neighbour's model",
+        )
+        warnings = {"neighbour-missed": f"{', '.join(names)} {cause}."} if missed else {}
+        behind = {"neighbour-missed": dict.fromkeys(missed, f"it {cause}")}
+        return Outcome(means("test_"), means("validation_"), metrics, warnings, left_out, behind)
 
     def finish(self, last_round: int) -> Coroutine[None]:
         """Fetches the model that is nearest to the consensus, from the devices that trained last if it can."""

@@ -92,9 +92,9 @@ class DeviceDispatcher:
             device, manager.tasks[index] = self._devices[index], spec.task
             if spec.base is not None and spec.task.model is not None:
                 offers.offer(device.name, spec.base.payload)
-                receivers.setdefault(spec.base, []).extend([device.name] * device.awake)
+                receivers.setdefault(spec.base, []).extend([device.name] * (device.awake and not device.at_work))
         for version, names in receivers.items():
-            if len(names) > 1:  # those that are awake share one publication
+            if len(names) > 1:  # those that are awake and free share one publication
                 offers.share(names, version.payload)
         for index in wanted:
             if self._devices[index].awake:
@@ -102,7 +102,7 @@ class DeviceDispatcher:
         return self._awake_by(wanted)
 
     def next_result(self, deadline: float) -> Coroutine[tuple[int, TaskResult] | None]:
-        if not (yield from wait_until(self._arrival, lambda: self._arrived, deadline)):
+        if not (yield from self._manager.wait_until(self._arrival, lambda: self._arrived, deadline)):
             return None
         del self._specs[self._arrived[0][0]]
         return self._arrived.popleft()

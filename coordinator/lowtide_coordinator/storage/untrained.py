@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lowtide_coordinator.storage.flags import DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
 
 
@@ -12,12 +13,17 @@ def why_untrained(rounds: Sequence[RoundRecord], ended: str) -> str:
     opening = f"Nothing was trained in {len(rounds)} round(s)"
     problems = [problem for round in rounds for problem in round.problems if problem.flag != "overran"]
     if any(round.devices for round in rounds) and problems:
-        cause = Counter(problem.cause for problem in problems).most_common(1)[0][0]
-        names = sorted({problem.device for problem in problems if problem.cause == cause})
-        more = f" and {len(names) - 5} more" * (len(names) > 5)
-        return f"{opening}. {', '.join(names[:5])}{more}: {cause}."
+        causes = [cause for cause, _ in Counter(problem.cause for problem in problems).most_common(3)]
+        quorum = " No round had enough updates (timing.quorum)." * all("no-quorum" in r.flags for r in rounds)
+        return f"{opening}.{quorum} {' '.join(_named(problems, cause) for cause in causes)}"
     return (
         f"{opening}: no device was available in any of them. A device trains only in its own hours, and not while "
         "it says that it is unavailable. Lengthen clock.round, move clock.start, or widen the hours "
         "(fleet.window_hours, or `lowtide enroll --hours`)."
     )
+
+
+def _named(problems: Sequence[DeviceProblem], cause: str) -> str:
+    names = sorted({problem.device for problem in problems if problem.cause == cause})
+    more = f" and {len(names) - 5} more" * (len(names) > 5)
+    return f"{', '.join(names[:5])}{more}: {cause.rstrip('.')}."

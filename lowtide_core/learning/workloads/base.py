@@ -24,7 +24,7 @@ T = TypeVar("T")
 Metrics: TypeAlias = dict[str, float]
 FINAL_LOSS = "final_loss"  # toward the end of a training; the screen for outliers compares it with `chance_loss`
 
-DIVERGED = "training diverged; a lower training.learning_rate may cure that"
+DIVERGED = "training diverged; a lower training.learning_rate may cure that, unless the data is badly scaled"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from device_agent.config.join_file import read_join_file
 from lowtide.cli import app
 from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.folder import FORMAT, Settings, Testbed
+from lowtide.testbed.status import read_status
 from lowtide_core import __version__
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.grid.readers.power import read_series
+from tests.support import run_tiny
 from tests.support.lan import make_testbed
 
 NOON = datetime.fromisoformat("2024-01-02T12:00Z").timestamp()
@@ -192,3 +194,12 @@ def test_a_testbed_is_never_made_over_another(tmp_path):
 )
 def test_the_broker_listens_everywhere_unless_made_for_the_loopback(host, address):
     assert Settings(FORMAT, host, 8883).listening_address == address
+
+
+def test_status_does_not_call_a_run_finished_that_ended_with_nothing_trained(tmp_path):
+    testbed = make_testbed(tmp_path / "lab", "pi")
+    with pytest.raises(Failed):
+        run_tiny(tmp_path / "run", {"stop.grams": 1e-6}, "dry-run")
+    testbed.note_run(tmp_path / "run")
+    run = read_status(testbed).run
+    assert run.state == "failed" and "budget" in run.cause
