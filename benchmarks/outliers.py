@@ -14,8 +14,12 @@ from unittest import mock
 import numpy as np
 
 import lowtide
+from lowtide.config.experiment_file import load_experiment
+from lowtide.runner.handle import Observer
+from lowtide.runner.runs import run_experiment
 from lowtide_core.data.datasets import DATASETS
 from lowtide_core.learning.outliers import SizeHistory
+from lowtide_core.runtime.policy import REPLAY
 
 BATCH_NORM = """
 from torch import nn
@@ -76,11 +80,12 @@ def healthy_cases(scratch, devices):
 def replay(settings):
     settings = {key: value for key, value in (SMALL | settings).items() if value is not None}
     with tempfile.TemporaryDirectory() as out:
-        return lowtide.replay(None, settings, out=out, workers=1).rounds
+        run_experiment(load_experiment(None, settings), REPLAY, Path(out), Observer(), 1)  # in this process
+        return lowtide.read(out).rounds
 
 
 def nearest_to_limit(settings):
-    shares, usual = [0.0], SizeHistory.usual
+    shares, usual = [], SizeHistory.usual
 
     def recording(history, size, sizes, limits):
         found = usual(history, size, sizes, limits)

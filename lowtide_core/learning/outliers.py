@@ -23,7 +23,7 @@ _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has be
 
 _FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
-_NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.15  # times the loss of guessing, and times the others'
+_NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.05  # times the loss of guessing, and times the others'
 _MOST_SAMPLES_RATIO = 1000
 _BUFFERS_SCALE = 2.0  # a small model's batch statistics have a norm of a few
 _IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
@@ -177,7 +177,7 @@ class Screen:
     def _learnt_nothing(self, size: Size, sizes: Sequence[Size], model_norm: float, chance_loss: float) -> bool:
         """A device with labels of its own also moves far, and starts with a high loss. But it ends with a low one."""
         others = median_high([peer.loss for peer in self.parameters.peers(size, sizes)] or [0.0])
-        return size.value > model_norm / 2 and size.loss > max(_NEAR_CHANCE * chance_loss, _WORSE_LOSS * others)
+        return size.value > model_norm / 4 and size.loss > max(_NEAR_CHANCE * chance_loss, _WORSE_LOSS * others)
 
     def _false_counts(self, sizes: Sequence[Size], most_samples: float) -> Iterator[tuple[int, str]]:
         """The count is an update's weight in the average, so a false one would silence every other device."""
