@@ -17,7 +17,7 @@ from lowtide_core.protocol.arrays import Tensors
 
 # How many times the usual size an update may have.
 _FACTOR = 5.0
-_SUSPECT_FACTOR = 2.0  # if its training went far and learnt nothing, or the device's last update was left out
+_SUSPECT_FACTOR = 2.0  # with other evidence against its device
 _BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
 _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has been heard from
 
@@ -166,17 +166,21 @@ class Screen:
             faults[device] = f"its buffers, such as batch statistics, are {_times(ratio)} the usual size. {_CURE}"
 
         sizes = [size for size in sizes if size.device not in faults]
-        suspects = {size.device for size in sizes if self._learnt_nothing(size, sizes, model_norm, chance_loss)}
-        suspects.update(self.left_out)
+        suspects = {size.device for size in sizes if self._is_suspect(size, sizes, model_norm, chance_loss)}
         limits = Limits(_FACTOR, model_norm, model_norm * _ALONE_FACTOR / _FACTOR, suspects)
         for device, ratio in self.parameters.far_out(sizes, limits).items():
             faults[device] = f"it is {_times(ratio)} the usual size. {_CURE}"
         self.left_out = tuple(sorted(set(self.left_out).difference(u.device for u in updates).union(faults)))
         return dict(sorted(faults.items()))
 
-    def _learnt_nothing(self, size: Size, sizes: Sequence[Size], model_norm: float, chance_loss: float) -> bool:
-        """A device with labels of its own also moves far, and starts with a high loss. But it ends with a low one."""
+    def _is_suspect(self, size: Size, sizes: Sequence[Size], model_norm: float, chance_loss: float) -> bool:
+        """Whether it was left out last time and does no better than the others, or went far and learnt nothing.
+
+        A device with labels of its own also moves far, and starts with a high loss. But it ends with a low one.
+        """
         others = median_high([peer.loss for peer in self.parameters.peers(size, sizes)] or [0.0])
+        if size.device in self.left_out and size.loss >= others:
+            return True
         return size.value > model_norm / 4 and size.loss > max(_NEAR_CHANCE * chance_loss, _WORSE_LOSS * others)
 
     def _false_counts(self, sizes: Sequence[Size], most_samples: float) -> Iterator[tuple[int, str]]:

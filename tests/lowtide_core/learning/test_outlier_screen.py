@@ -60,6 +60,10 @@ def test_a_device_that_was_left_out_must_come_near_the_others_to_return():
     assert left_out(*({0: 2, 1: 2, 2: norm} for norm in (100, 7, 3, 7))) == [[2], [2], [], []]
 
 
+def test_a_device_that_learns_returns_although_the_only_other_hardly_moves():
+    assert left_out(*({0: (0.1, 100, 2.3), 1: (4, 100, loss)} for loss in (2.6, 1.5))) == [[1], []]
+
+
 def test_a_constant_mask_does_not_hide_batch_statistics():
     spec = ModelSpec((), (TensorSpec("mask", (1,)), TensorSpec("variance", (2,))))
     start = {"mask": np.array([-1e9]), "variance": np.ones(2)}
