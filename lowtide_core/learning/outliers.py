@@ -181,7 +181,8 @@ class Screen:
         others = median_high([peer.loss for peer in self.parameters.peers(size, sizes)] or [0.0])
         if size.device in self.left_out and size.loss >= others:
             return True
-        return size.value > model_norm / 4 and size.loss > max(_NEAR_CHANCE * chance_loss, _WORSE_LOSS * others)
+        guessing = chance_loss * (_NEAR_CHANCE if size.value > model_norm / 2 else 1)
+        return size.value > model_norm / 4 and size.loss > max(guessing, _WORSE_LOSS * others)
 
     def _false_counts(self, sizes: Sequence[Size], most_samples: float) -> Iterator[tuple[int, str]]:
         """The count is an update's weight in the average, so a false one would silence every other device."""
