@@ -19,6 +19,7 @@ from pathlib import Path
 MODES = ("fa-d", "fa", "cfa", "split", "centralized")
 STRATEGIES = "ca-fcs ca-fcs-periodic ca-cs random round-robin planned oort eafl cefl power-of-choice"
 TRAFFIC = ("upload", "download", "peer", "communication", "total")
+TOLERANCES = {"idle": 1e-4}  # a replay's round ends a microsecond after its last work
 SMALL = {"rounds": 8, "fleet.devices": 8, "selection.per_round": 3, "training.epochs": 2, "data.samples_per_device": 21}
 VARIANTS = [
     {"aggregation.optimizer": "adam", "compression.upload": "top-k:0.1", "compression.download": "half"},
@@ -71,8 +72,11 @@ def compare(before, after, *, halves):
     for case in before.keys() & after.keys():
         (*old, old_grams), (*new, new_grams) = before[case], after[case]
         free = TRAFFIC + ("training", "server") * ("'mode': 'split'" in case and not halves)
-        if old != new or any(abs(new_grams[k] - g) > 1e-9 * g for k, g in old_grams.items() if k not in free):
-            differing.append(case)
+        moved = [
+            k for k, g in old_grams.items() if k not in free and abs(new_grams[k] - g) > TOLERANCES.get(k, 1e-9) * g
+        ]
+        if moved := ["model"] * (old[0] != new[0]) + ["rounds"] * (old[1] != new[1]) + moved:
+            differing.append(f"{case}: {', '.join(moved)}")
         traffic[case] = abs(new_grams["communication"] - old_grams["communication"]) / old_grams["total"]
     print(*differing, f"{len(after)} runs, {len(differing)} differ.", sep="\n")
     ordered = sorted(traffic, key=traffic.get)
