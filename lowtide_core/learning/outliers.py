@@ -8,9 +8,10 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 from lowtide_core.protocol.arrays import Tensors
@@ -26,6 +27,7 @@ _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be les
 _NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.05  # times the loss of guessing, and times the others'
 _MOST_SAMPLES_RATIO = 1000
 _BUFFERS_SCALE = 2.0  # a small model's batch statistics have a norm of a few
+_BATCH_NORM_DECAY = 0.9  # torch's default
 _IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
 _CURE = "Check the scale of the device's data."
 
@@ -43,7 +45,10 @@ class Norms(NamedTuple):
         Those that training left alone do not count: one constant mask could outweigh all the others.
         """
         changed = [each for each in spec.buffers if start and not np.array_equal(trained[each.name], start[each.name])]
-        return cls(_norm(spec.parameters, trained, start), _norm(changed, trained))
+        return cls(
+            _norm(spec.parameters, trained, start),
+            _norm(changed, {b.name: _own_statistic(b.name, trained, start) for b in changed}),
+        )
 
     @classmethod
     def of_model(cls, model: Tensors, spec: ModelSpec) -> Self:
@@ -55,6 +60,19 @@ class Norms(NamedTuple):
     def dwarfs(self, other: Self) -> bool:
         """Whether one model is beyond doubt too large, with nothing but the other to go by."""
         return self.parameters > _ALONE_FACTOR * other.parameters or self.buffers > _BUFFERS_FACTOR**2 * other.buffers
+
+
+def _own_statistic(name: str, trained: Tensors, start: Tensors) -> NDArray[Any]:
+    """What BatchNorm saw on this device alone, in the unit of a variance. Any other buffer is taken as it is.
+
+    After a few batches, a running statistic is still mostly the one received, which may be a faulty device's.
+    """
+    layer, dot, kind = name.rpartition(".")
+    if kind not in ("running_mean", "running_var") or (counter := f"{layer}{dot}num_batches_tracked") not in start:
+        return trained[name]
+    kept = _BATCH_NORM_DECAY ** max(1, int(trained[counter]) - int(start[counter]))
+    own = (trained[name].astype(np.float64) - kept * start[name].astype(np.float64)) / (1 - kept)
+    return np.asarray(own if kind == "running_var" else (own / 2) ** 2)  # halved, since labels shift the mean too
 
 
 def _norm(specs: Iterable[TensorSpec], tensors: Tensors, minus: Tensors | None = None) -> float:

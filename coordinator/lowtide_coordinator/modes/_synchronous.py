@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from lowtide_coordinator.modes.base import Mode, Round
@@ -12,7 +12,7 @@ from lowtide_coordinator.rounds.budget import Budget
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.base import NOT_A_NUMBER, Metrics
 from lowtide_core.protocol.messages import UNAVAILABLE, TaskResult
 from lowtide_core.protocol.records import finite
 from lowtide_core.runtime.coroutines import Coroutine
@@ -65,6 +65,10 @@ class SynchronousMode(Mode):
         problems = self._problems(round, specs, arrived, outcome)
         unavailable = {index for index, result in arrived.items() if result.problem.startswith(UNAVAILABLE)}
         self._count_failure([index for index in wanted if index not in unavailable], results)
+        reported = (dict(result.metrics) for index, result in results.items() if index not in outcome.left_out)
+        if any(NOT_A_NUMBER in metrics for metrics in (outcome.test, outcome.validation, *reported)):
+            text = "in evaluation the model gives NaN for scores, so it has no accuracy."
+            outcome = replace(outcome, warnings=outcome.warnings | {"not-a-number": text})
         for text in outcome.warnings.values():
             context.machine.notify(f"Round {round.number + 1}: {text}")
         flags = {

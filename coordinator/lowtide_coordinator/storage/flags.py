@@ -10,6 +10,7 @@ FLAGS = {
     "empty": "had no device to train",
     "dropped": "had a training that failed, or an update that was dropped",
     "outlier": "left out an update that was far from the others",
+    "not-a-number": "had a model that gave NaN for scores in evaluation",
     "overran": "had a training that did not fit its device's hours",
     "state-lost": "had a device that had lost what it keeps between rounds",
     "impossible-energy": "had a device that reported negative grams, which are counted as unknown",

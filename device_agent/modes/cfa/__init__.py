@@ -13,7 +13,7 @@ from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import Norms
 from lowtide_core.learning.tensors import average
-from lowtide_core.learning.workloads.base import Context, Metrics, Update, Workload, train_checked
+from lowtide_core.learning.workloads.base import NOT_A_NUMBER, Context, Metrics, Update, Workload, train_checked
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import SEND_MODEL, Request, ScheduleTable, Task
@@ -189,6 +189,7 @@ class ConsensusDevice(DeviceMode):
         metrics |= {name: norm for name, norm in zip(consensus.NORMS, norms, strict=True) if norm}
         for prefix, scores in (("test", test), ("validation", validation)):
             metrics |= {f"{prefix}_{name}": scores[name] for name in ("loss", "accuracy") if name in scores}
+            metrics |= {NOT_A_NUMBER: 1} if NOT_A_NUMBER in scores else {}
         if missed := len(neighbours.senders) - len(peers):
             metrics["neighbours_missed"] = missed
         return TaskOutput(round(update.weight), metrics, extra=sketch)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 # Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
 Metrics: TypeAlias = dict[str, float]
 FINAL_LOSS = "final_loss"  # toward the end of a training; the screen for outliers compares it with `chance_loss`
+NOT_A_NUMBER = "not_a_number"  # a metric in place of the accuracy, where the model gave NaN for scores
 
 DIVERGED = "training diverged; a lower training.learning_rate may cure that, unless the data is badly scaled"
 

@@ -9,18 +9,29 @@ from tests.support import run_tiny
 from tests.support.simulation import DEVICES, Marking, World
 
 
-def fleet(folder, factors, settings):
-    """Each device's pixels run from 0 to its factor."""
+def fleet(folder, factors, settings, shift=0):
+    """Each device's pixels run from 0 to its factor. The first's are shifted."""
     data = DATASETS.load("sample").load(None)
     (folder / "data").mkdir()
     for index, factor in enumerate(factors):
         part = data.train[60 * index : 60 * index + 60]
-        np.savez(folder / "data" / f"device-{index}.npz", x=part.inputs * np.float32(factor / 255), y=part.labels)
+        inputs = part.inputs * np.float32(factor / 255) + np.float32(shift * (index == 0))
+        np.savez(folder / "data" / f"device-{index}.npz", x=inputs, y=part.labels)
     np.savez(folder / "data" / "test.npz", x=data.test.inputs[:200], y=data.test.labels[:200])
     local = {"data.dataset": str(folder / "data"), "data.partition": "local", "data.samples_per_device": 60}
     everyone = {"fleet.devices": len(factors), "selection.per_round": len(factors), "selection.strategy": "round-robin"}
     run_tiny(folder / "run", local | everyone | {"training.epochs": 2, "rounds": 5} | settings)
     return lowtide.read(folder / "run")
+
+
+def batch_norm(folder):
+    """It never overflows, so only the screen can stop it."""
+    (folder / "model.py").write_text(
+        "from torch import nn\n"
+        "def build():\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(784, 30), nn.BatchNorm1d(30), nn.Linear(30, 10))\n"
+    )
+    return {"model.name": f"{folder}/model.py:build"}
 
 
 def named(rounds):
@@ -50,14 +61,29 @@ def scale_update(monkeypatch, factor, when, samples=10):
     ids=lambda settings: settings["mode"],
 )
 def test_a_device_with_unscaled_pixels_is_named_and_the_model_still_learns(tmp_path, settings):
-    (tmp_path / "model.py").write_text(  # it never overflows, so only the screen can stop it
-        "from torch import nn\n"
-        "def build():\n"
-        "    return nn.Sequential(nn.Flatten(), nn.Linear(784, 30), nn.BatchNorm1d(30), nn.Linear(30, 10))\n"
-    )
-    run = fleet(tmp_path, [255, 1, 1], settings | {"model.name": f"{tmp_path}/model.py:build"})
+    run = fleet(tmp_path, [255, 1, 1], settings | batch_norm(tmp_path))
     assert named(run.rounds) == {"device-0"} and run.summary.final_accuracy > 0.5
     assert run.weights()["2.running_var"].max() < 100
+
+
+@pytest.mark.parametrize(("factor", "shift"), [(255, 0), (1, 20)])
+def test_batch_statistics_recover_from_a_faulty_device_that_trained_first_and_alone(tmp_path, factor, shift):
+    run = fleet(tmp_path, [factor, 1], batch_norm(tmp_path) | {"selection.per_round": 1, "rounds": 20}, shift)
+    assert named(run.rounds) == {"device-0"} and run.summary.final_accuracy > 0.5
+
+
+@pytest.mark.parametrize("mode", ["fa-d", "cfa"])
+def test_scores_of_nan_give_a_flag_and_no_accuracy(tmp_path, mode):
+    (tmp_path / "model.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x.flatten(1)) * (1 if self.training else float('nan'))\n"
+        "def build():\n"
+        "    return Net(784, 10)\n"
+    )
+    run_tiny(tmp_path / "run", {"mode": mode, "model.name": f"{tmp_path}/model.py", "rounds": 1})
+    assert [(r.accuracy, r.flags) for r in lowtide.read(tmp_path / "run").rounds] == [(None, ("not-a-number",))]
 
 
 def test_a_device_with_far_too_small_inputs_does_not_get_the_other_left_out(tmp_path):

@@ -12,7 +12,7 @@ from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, as_inputs
 from lowtide_core.learning.settings import Training
-from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS, NOT_A_NUMBER, Metrics
 from lowtide_core.processes.watchdog import made_progress
 
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -119,7 +119,8 @@ def evaluate(model: TorchModel, examples: Examples) -> Metrics:
         part = examples[start : start + size]
         scores = model.module(as_inputs(part.inputs, model.device))
         running.add(scores, torch.from_numpy(part.labels).to(model.device))
-    return running.metrics(len(examples))
+    metrics = running.metrics(len(examples))
+    return {"samples": len(examples), NOT_A_NUMBER: 1} if math.isnan(metrics["loss"]) else metrics
 
 
 class RunningMetrics:
