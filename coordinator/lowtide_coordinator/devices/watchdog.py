@@ -20,11 +20,8 @@ def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Co
     while True:
         yield from wait(None, machine.port.now + _EVERY_S)
         now = machine.port.now
-        for device in (
-            context.devices if now > machine.port.reconnected_at + 2 * _EVERY_S and machine.port.online else ()
-        ):
-            overdue = device.name and not (device.awake or device.lost) and now > device.due + _EVERY_S + waking_s
-            if overdue and device.participation not in ("joining", "finished"):
+        if machine.port.online and now > machine.port.reconnected_at + 2 * _EVERY_S:
+            for device in filter(lambda device: _is_overdue(device, machine.port.now - waking_s), context.devices):
                 device.on_lost("it did not come back when it was due")
                 manager.changed(device)
         awaited = [context.devices[index] for index in sorted(manager.awaited())]
@@ -38,11 +35,15 @@ def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Co
             notice_after_s *= 2
 
 
+def _is_overdue(device: DeviceRecord, now: float) -> bool:
+    expected = device.participation not in ("joining", "finished") and not (device.awake or device.lost)
+    return expected and now > device.due + _EVERY_S
+
+
 def _describe(devices: Sequence[DeviceRecord], round: int) -> str:
     def state(device: DeviceRecord) -> str:
-        return textwrap.shorten(device.trouble, 120, placeholder="...") or (
-            "it has not joined" if device.estimates is None else device.status(round)
-        )
+        trouble = textwrap.shorten(device.trouble, 120, placeholder="...")
+        return trouble or ("it has not joined" if device.estimates is None else device.status(round))
 
     named = [f"{device.name or 'a device not yet enrolled'} ({state(device)})" for device in devices[:_MOST_NAMED]]
     more = f" and {len(devices) - _MOST_NAMED} more" * (len(devices) > _MOST_NAMED)
