@@ -80,6 +80,7 @@ def summarise(record: Record) -> Summary:
     for (activity, source), values in sorted(figures.items()):
         sources.setdefault(activity, {})[source] = math.fsum(values)
     accuracies = [round.accuracy for round in rounds if round.accuracy is not None]
+    final_accuracy = accuracies[-1] if accuracies and "not-a-number" not in rounds[-1].flags else None
     origins, devices, physical = record.totals_by_origin(), record.devices(), description.accounting == "physical"
     extra, by_device = [origin for origin in origins if origin.boundary == "extra"], record.device_totals()
     notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
@@ -99,9 +100,9 @@ def summarise(record: Record) -> Summary:
         ended=progress.ended if status == "unfinished" else cause,
         rounds=len(rounds),
         best_accuracy=max(accuracies, default=None),
-        final_accuracy=accuracies[-1] if accuracies else None,
+        final_accuracy=final_accuracy,
         score=score,
-        model_accuracy=record.value("model_accuracy") if own_models or not accuracies else accuracies[-1],
+        model_accuracy=record.value("model_accuracy") if own_models or not accuracies else final_accuracy,
         metrics={n: v for r in rounds for n, v in ({"loss": r.loss} | r.metrics).items() if v is not None},
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
         accounting=description.accounting,
