@@ -235,4 +235,4 @@ def _check_model(world, mode, troubles):
         assert len(counted) == record.merged and set(counted) <= set(record.devices)
         assert np.allclose(marks[marks != 0], 1 / max(1, record.merged)), "an update was counted twice"
     outliers = {p.device for record in world.store.rounds() for p in record.problems if p.flag == "outlier"}
-    assert outliers <= {names[index] for index in troubles.bad[:1]} or mode == "cfa", "a healthy device was left out"
+    assert outliers <= {names[index] for index in troubles.bad[:1]}, "a healthy device was left out"
