@@ -4,7 +4,7 @@ Usage: python benchmarks/against_checkout.py OTHER_CHECKOUT
 
 Models, schedules and every activity but traffic must be the same. Traffic follows the size of the messages.
 Against release 0.1.0, both sides use its links and do not scale the profiles: the changelog says how these differ.
-That release also divided a split model's work by another rule, so there the grams of the two halves are not compared.
+That release also divided a split model's work by another rule, so there the halves and their waiting are not compared.
 """
 
 import itertools
@@ -71,7 +71,7 @@ def compare(before, after, *, halves):
     differing, traffic = sorted(before.keys() ^ after.keys()), {}
     for case in before.keys() & after.keys():
         (*old, old_grams), (*new, new_grams) = before[case], after[case]
-        free = TRAFFIC + ("training", "server") * ("'mode': 'split'" in case and not halves)
+        free = TRAFFIC + ("training", "server", "idle") * ("'mode': 'split'" in case and not halves)
         moved = [
             k for k, g in old_grams.items() if k not in free and abs(new_grams[k] - g) > TOLERANCES.get(k, 1e-9) * g
         ]
