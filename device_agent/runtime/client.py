@@ -139,7 +139,7 @@ class RunClient:
             problem=self._problem,
             closed=run.finished and not self.ledger.backlog,
             trainings=run.trainings if run.finished else 0,
-            worked=run.worked if estimates else None,
+            completed=run.completed if estimates else None,
             lost_state=run.lost_state,
             quiet=quiet,
         )

@@ -25,4 +25,5 @@ def upgrade_state(old: dict[str, Any]) -> dict[str, Any]:
         # Format 1 did not name the model's tensors, so the coordinator is asked for the config again.
         config |= {"mode": "", "model_spec": {"parameters": []}}
         run |= {"mode_state": records.pack(consensus) if consensus else b"", "upgrading": True}
+        run["completed"] = run["round"]  # it did not say, and none can be later
     return state

@@ -51,6 +51,7 @@ class RunState:
     crash: str = ""  # why the agent's process died as it joined; it stays out of the run until it is started anew
     tally: Tally | None = None  # where a meter is read through the whole run
     namespace: int = 0  # of its blobs
+    completed: int = -1  # the latest round for which it had a result, other than a probe's
     lost_state: bool = False  # its LocalState was not in the blob store; until it has said so
 
 

@@ -85,6 +85,8 @@ class TaskRunner:
                 yield from compute(lambda: context.blobs.put(RESULT, payload.blob))
                 self._offer(payload, task.round)
             result = output.result(task)
+            if task.kind != PROBE:
+                self._run.completed = task.round
         except (Cancelled, TransferFailed):
             pass  # if the task is still wanted, the answer to the check-in below says so
         except Exception as error:  # a user's model can raise anything, and the agent must outlive it

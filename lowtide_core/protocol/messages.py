@@ -215,7 +215,7 @@ class CheckIn:
     problem: str = ""  # why it cannot take part in this run
     closed: bool = False  # these are its last entries
     trainings: int = 0  # with the last entries: all that it began, also while the coordinator was down
-    worked: int | None = None  # with the estimates: the latest round in which it remembers having worked
+    completed: int | None = None  # with the estimates: the latest round whose task it remembers having completed
     lost_state: bool = False  # what it kept between rounds is gone from its disk
     quiet: bool = False  # no answer is needed
 

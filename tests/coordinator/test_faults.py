@@ -22,6 +22,10 @@ def test_every_promise_holds_under_seeded_faults(first):
     assert any(in_time)  # or the model hash was never compared
 
 
+def test_a_backup_from_mid_training_is_noticed_and_sending_the_final_model_is_no_training():
+    assert not simulate(1829) and not simulate(1977)
+
+
 def test_a_round_closes_on_the_deadline_without_a_dead_device(tmp_path):
     world = World(tmp_path, strategy="round-robin").start()
     world.run(until=lambda: world.round == 1)

@@ -15,7 +15,17 @@ from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
-from lowtide_core.protocol.messages import PROBE, UNAVAILABLE, CheckIn, Details, Estimates, Lease, Task, TaskResult
+from lowtide_core.protocol.messages import (
+    PROBE,
+    SEND_MODEL,
+    UNAVAILABLE,
+    CheckIn,
+    Details,
+    Estimates,
+    Lease,
+    Task,
+    TaskResult,
+)
 
 DeviceStatus: TypeAlias = Literal["failing", "offline", "late", "training", "waiting", "asleep"]
 
@@ -156,8 +166,9 @@ class DeviceRecord:
 
     def has_lost_state(self, message: CheckIn) -> bool:
         """True once for each loss: its files were deleted, or restored from a backup."""
-        trained = self.ledger.last_training
-        lost = message.lost_state or (message.worked is not None and message.worked < trained)
+        accepted = self.latest_training.round if self.latest_training else -1
+        lost = message.lost_state or (message.completed is not None and message.completed < accepted)
+        trained = max(accepted, self.ledger.last_training)
         if news := lost and trained > self.forgot:
             self.forgot = trained
         return news
@@ -196,7 +207,7 @@ class DeviceRecord:
             self.probe = result
             return
         self.result = result
-        if result.samples and self.selected_in == result.round:
+        if result.samples and self.selected_in == result.round and result.kind != SEND_MODEL:
             self._count_training()
 
     def discard_result(self) -> None:
