@@ -187,6 +187,11 @@ class TaskResult:
         require(len(self.metrics) <= 32 and len(self.extra) <= 1024, "too many metrics")
 
     @property
+    def unavailable(self) -> bool:
+        """Whether the device may not take the task now, which is no failure."""
+        return self.problem.startswith(UNAVAILABLE)
+
+    @property
     def key(self) -> tuple[int, str]:
         return self.round, self.kind
 

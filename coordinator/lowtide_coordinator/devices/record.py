@@ -15,17 +15,7 @@ from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.errors import require
-from lowtide_core.protocol.messages import (
-    PROBE,
-    SEND_MODEL,
-    UNAVAILABLE,
-    CheckIn,
-    Details,
-    Estimates,
-    Lease,
-    Task,
-    TaskResult,
-)
+from lowtide_core.protocol.messages import PROBE, SEND_MODEL, CheckIn, Details, Estimates, Lease, Task, TaskResult
 
 DeviceStatus: TypeAlias = Literal["failing", "offline", "late", "training", "waiting", "asleep"]
 
@@ -136,7 +126,7 @@ class DeviceRecord:
 
     def on_late_result(self, result: TaskResult) -> bool:
         """Whether it tells of a new failure. A training that is timed out fails after its round has closed."""
-        error = "" if result in (self.result, self.probe) or result.problem.startswith(UNAVAILABLE) else result.problem
+        error = "" if result in (self.result, self.probe) or result.unavailable else result.problem
         if news := bool(error) and not (self.failures and error == self.last_error):
             self.on_outcome(error)
         return news
@@ -201,7 +191,7 @@ class DeviceRecord:
         return result if result is not None and result.key == task.key else None
 
     def accept(self, result: TaskResult) -> None:
-        if result.problem and not result.problem.startswith(UNAVAILABLE):
+        if result.problem and not result.unavailable:
             self.on_outcome(result.problem)
         if result.kind == PROBE:
             self.probe = result

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from lowtide_coordinator.devices.manager import DeviceManager
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.modes.base import ServerContext
+from lowtide_coordinator.storage.flags import first_few
 from lowtide_core.runtime.coroutines import Coroutine, wait
 
 _EVERY_S = 5.0
 _FIRST_NOTICE_S = 30.0  # and again each time that the wait has doubled
-_MOST_NAMED = 5
 
 
 def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Coroutine[None]:
@@ -45,6 +45,5 @@ def _describe(devices: Sequence[DeviceRecord], round: int) -> str:
         trouble = textwrap.shorten(device.trouble, 120, placeholder="...")
         return trouble or ("it has not joined" if device.estimates is None else device.status(round))
 
-    named = [f"{device.name or 'a device not yet enrolled'} ({state(device)})" for device in devices[:_MOST_NAMED]]
-    more = f" and {len(devices) - _MOST_NAMED} more" * (len(devices) > _MOST_NAMED)
-    return ", ".join(named) + more
+    named = (f"{device.name or 'a device not yet enrolled'} ({state(device)})" for device in devices)
+    return first_few(named, len(devices))

@@ -13,7 +13,7 @@ from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core.learning.workloads.base import NOT_A_NUMBER, Metrics
-from lowtide_core.protocol.messages import UNAVAILABLE, TaskResult
+from lowtide_core.protocol.messages import TaskResult
 from lowtide_core.protocol.records import finite
 from lowtide_core.runtime.coroutines import Coroutine
 
@@ -63,7 +63,7 @@ class SynchronousMode(Mode):
         outcome = yield from self.conclude(round, specs, merged)
 
         problems = self._problems(round, specs, arrived, outcome)
-        unavailable = {index for index, result in arrived.items() if result.problem.startswith(UNAVAILABLE)}
+        unavailable = {index for index, result in arrived.items() if result.unavailable}
         self._count_failure([index for index in wanted if index not in unavailable], results)
         reported = (dict(result.metrics) for index, result in results.items() if index not in outcome.left_out)
         if any(NOT_A_NUMBER in metrics for metrics in (outcome.test, outcome.validation, *reported)):

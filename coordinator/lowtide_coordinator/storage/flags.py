@@ -1,5 +1,7 @@
 """What can go wrong in a round, by its flag in rounds.csv."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Each completes "the round ...".
@@ -18,6 +20,7 @@ FLAGS = {
     "no-cut-complies": "had a device for which no cut complied with the policy",
     "no-quorum": "had no quorum, and left the model as it was",
 }
+_MOST_LISTED = 5
 MOST_NAMED = 20  # devices under one flag of one round, so that a record does not grow with the fleet
 
 
@@ -28,3 +31,10 @@ class DeviceProblem:
     device: str
     flag: str
     cause: str
+
+
+def first_few(names: Iterable[str], count: int) -> str:
+    """Lists the first of `count` devices in a sentence, and counts the rest."""
+    return ", ".join(itertools.islice(names, _MOST_LISTED)) + f" and {count - _MOST_LISTED} more" * (
+        count > _MOST_LISTED
+    )

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from lowtide_coordinator.storage.flags import DeviceProblem
+from lowtide_coordinator.storage.flags import DeviceProblem, first_few
 from lowtide_coordinator.storage.progress import RoundRecord
 
 
@@ -25,5 +25,4 @@ def why_untrained(rounds: Sequence[RoundRecord], ended: str) -> str:
 
 def _named(problems: Sequence[DeviceProblem], cause: str) -> str:
     names = sorted({problem.device for problem in problems if problem.cause == cause})
-    more = f" and {len(names) - 5} more" * (len(names) > 5)
-    return f"{', '.join(names[:5])}{more}: {cause.rstrip('.')}."
+    return f"{first_few(names, len(names))}: {cause.rstrip('.')}."
