@@ -1,10 +1,14 @@
 from .api import compare as compare, replay as replay, run as run, write_report as write_report
 from .comparison.outcome import Comparison as Comparison, read_comparison as read_comparison
 from .extending import (
+    Algorithm as Algorithm,
+    AlgorithmContext as AlgorithmContext,
+    Context as Context,
     CountingMeter as CountingMeter,
     DeviceView as DeviceView,
     Energy as Energy,
     Failed as Failed,
+    FedAvg as FedAvg,
     FleetView as FleetView,
     Meter as Meter,
     Place as Place,
@@ -14,6 +18,13 @@ from .extending import (
     Strategy as Strategy,
     Unreadable as Unreadable,
     Unsupported as Unsupported,
+    Update as Update,
+    Workload as Workload,
     __version__ as __version__,
+    average as average,
+    by_coordinate as by_coordinate,
+    coordinate_blocks as coordinate_blocks,
+    join_groups as join_groups,
+    split_groups as split_groups,
 )
 from .results import Entry as Entry, Result as Result, RoundRecord as RoundRecord, Summary as Summary, read as read

@@ -1,17 +1,19 @@
 """Finds a strategy, model, mode or the like by name: ours, an installed package's, or in a user's file."""
 
+import copy
 import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.processes.watchdog import watched
@@ -19,12 +21,16 @@ from lowtide_core.processes.watchdog import watched
 T = TypeVar("T")
 
 _USERS = "_lowtide_user_"  # begins the module name of each user's file
-_HELPERS = ("_", "base", "support")
+_HELPERS = ("_", "base", "interface", "support")
 
 
 def is_file_reference(name: str) -> bool:
     """Whether `name` has the form `path/to/file.py:attribute` or `path/to/file.py`."""
     return name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
+
+
+def is_users_module(name: str) -> bool:
+    return name.startswith(_USERS)
 
 
 def names_code(settings: object) -> bool:
@@ -41,6 +47,21 @@ def names_code(settings: object) -> bool:
     return any(re.search(r"\.py($|[:,])", text) or text.partition(":")[0] in added for text in texts(settings))
 
 
+def call_with(function: Callable[..., T], arguments: Mapping[str, Any], key: str, *first: object) -> T:
+    """Calls users' code with the table of settings at `key`, after any `first` arguments."""
+    check_arguments(function, arguments, key, *first)
+    return function(*first, **copy.deepcopy(dict(arguments)))
+
+
+def check_arguments(function: Callable[..., object], arguments: Mapping[str, Any], key: str, *first: object) -> None:
+    name, signature = getattr(function, "__name__", "it"), inspect.signature(function)
+    try:
+        signature.bind(*first, **arguments)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[len(first) :]) or "no arguments"
+        raise Refused(f"{key} does not fit {name}: {error}. It takes {known}.") from None
+
+
 def split_reference(name: str) -> tuple[Path, str]:
     path, _, attribute = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     return Path(path), attribute
@@ -50,7 +71,8 @@ def split_reference(name: str) -> tuple[Path, str]:
 class Registry(Generic[T]):
     """One implementation a file: `package.ca_fcs` provides `attribute` under the name "ca-fcs".
 
-    `base`, `support` and names that start with an underscore are helpers. Nothing is imported until asked for.
+    `base`, `interface`, `support` and names that start with an underscore are helpers. Nothing is imported until
+    asked for.
     """
 
     kind: str
@@ -59,7 +81,7 @@ class Registry(Generic[T]):
     entry_points: str | None = None
 
     def built_in(self) -> tuple[str, ...]:
-        return _module_names(self.package)
+        return _module_names(self.package) if self.package else ()
 
     def load_built_in(self, name: str) -> T:
         """The only look-up that is safe for a name that came over the network."""
@@ -101,7 +123,7 @@ def _module_names(package: str) -> tuple[str, ...]:
 
 def forget_files() -> None:
     """Users' files run anew when they are next loaded."""
-    for name in [name for name in sys.modules if name.startswith(_USERS)]:
+    for name in [name for name in sys.modules if is_users_module(name)]:
         del sys.modules[name]
 
 

@@ -23,6 +23,7 @@ from lowtide_core.protocol import records
 
 T = TypeVar("T")
 TomlTable: TypeAlias = dict[str, Any]
+Arguments: TypeAlias = dict[str, Any]  # a table that goes to users' code as keyword arguments
 
 _TYPE_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 _TYPE_NAMES |= {date: "a date", datetime: "a time"}

@@ -6,8 +6,8 @@ Usage: python no_op.py lowtide|device_agent ARGUMENTS...
 import runpy
 import sys
 
-from lowtide_core.learning.workloads.base import Update
 from lowtide_core.learning.workloads.classification import Classification
+from lowtide_core.learning.workloads.interface import Update
 
 Classification.train = lambda self, model, context: Update(model, 1)
 Classification.evaluate = Classification.warm_up = lambda *_: {}

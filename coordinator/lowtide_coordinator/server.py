@@ -18,7 +18,6 @@ from lowtide_coordinator.rounds.pace import Pace
 from lowtide_coordinator.rounds.selector import Selector
 from lowtide_coordinator.storage.progress import Changes, Progress
 from lowtide_core.errors import Refused
-from lowtide_core.learning.algorithms.fedavg import FedAvg
 from lowtide_core.learning.workloads.base import SendsPartitions
 from lowtide_core.protocol import topics, wire
 from lowtide_core.protocol.messages import PARTITION, CheckIn, Discover, LastWill, Message, Request
@@ -62,9 +61,7 @@ class Coordinator(Machine):
         def needed_in(device: DeviceRecord, first: int) -> int:
             return self.mode.needed_in(device, first, planner.next_turn(device.device_index, first))
 
-        algorithm = FedAvg(resolved.experiment.aggregation)
-        screens = resolved.policy.trains and not resolved.experiment.aggregation.keep_outliers
-        self.model = GlobalModel(resolved.workload, resolved.codec, algorithm, blobs, progress.round, screens=screens)
+        self.model = GlobalModel(resolved, blobs, progress.round)
         self._planner = planner = Planner(resolved, registry.devices, progress, snapshot.plan if snapshot else Plan())
         leases = LeasePolicy(resolved.config, progress, pace, needed_in)
         self._manager = DeviceManager(self, resolved, ledger, leases)

@@ -21,6 +21,8 @@ def agent(
     data: Annotated[str | None, option("PATH", "This device's own examples, or its copy of the data set.")] = None,
     model: Annotated[str | None, option("FILE.py:NAME", "The model, where the run trains its own.")] = None,
     environment: Annotated[str | None, option("FILE.py:NAME", "The environment, where the run has its own.")] = None,
+    workload: Annotated[str | None, option("FILE.py:NAME", "The workload, likewise.")] = None,
+    algorithm: Annotated[str | None, option("FILE.py:NAME", "The algorithm, likewise, if it acts on devices.")] = None,
     grid: Annotated[str | None, option("SOURCE", "A zone, a trace file, a service, or g/kWh.")] = None,
     meter: MeterOption = None,
     profile: Annotated[str | None, option("NAME", "A recorded profile to take the energy from.")] = None,
@@ -28,7 +30,8 @@ def agent(
     """Run this device in a testbed, one experiment after another. Options override the join file."""
     from device_agent.runtime.service import serve
 
-    given = {"data": data, "model": model, "environment": environment, "grid": grid, "meter": meter, "profile": profile}
+    given = {"data": data, "model": model, "environment": environment, "workload": workload, "algorithm": algorithm}
+    given |= {"grid": grid, "meter": meter, "profile": profile}
     serve(join_file, host, home, {key: value for key, value in given.items() if value is not None}, one_run=once)
 
 

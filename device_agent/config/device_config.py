@@ -2,6 +2,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from device_agent.energy.estimator import EnergyEstimator
+from device_agent.runtime.learner import Learner
 from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.update_codec import UpdateCodec
@@ -10,7 +11,6 @@ from lowtide_core.grid.round_intensity import ALL_HOURS, RoundIntensity
 from lowtide_core.grid.signal import Signal
 from lowtide_core.learning.settings import OwnFiles
 from lowtide_core.learning.workloads import open_workload
-from lowtide_core.learning.workloads.base import Workload
 from lowtide_core.processes.watchdog import WATCHDOG
 from lowtide_core.protocol.messages import RunConfig
 from lowtide_core.runtime.policy import TESTBED, RunPolicy
@@ -30,7 +30,7 @@ class DeviceConfig:
     allows: frozenset[str] = frozenset()  # what it may send: "details", "data", "activations"
     own: OwnFiles = field(default_factory=OwnFiles)
     policy: RunPolicy = TESTBED
-    shared: tuple[Workload, UpdateCodec] | None = None  # the coordinator's own, for a simulated device
+    shared: Learner | None = None  # the coordinator's own, for a simulated device
 
     suspends: bool = False  # whether the agent suspends it between rounds, on the wall clock
     wake_lock: bool = False  # whether something keeps it from suspending for as long as the agent runs
@@ -55,9 +55,11 @@ class DeviceConfig:
         if self.signal.info.origin != "constant" and config.marginal not in (None, self.signal.info.marginal):
             raise Refused(f"the run counts {'marginal' if config.marginal else 'average'} intensities, unlike its grid")
 
-    def open_workload(self, config: RunConfig) -> tuple[Workload, UpdateCodec]:
+    def open_learner(self, config: RunConfig) -> Learner:
         WATCHDOG.timeout_s = config.timeout_s
         if self.shared is not None:
             return self.shared
         workload = open_workload(config.task_config.with_own_files(self.own), config.model_spec)
-        return workload, UpdateCodec(config.model_spec, config.compression, config.task_config.seed)
+        algorithm = config.algorithm.with_own_file(self.own.algorithm)
+        spec, seed = algorithm.shared_spec(config.model_spec), config.task_config.seed
+        return Learner(workload, UpdateCodec(spec, config.compression, seed, algorithm.extras_bytes), algorithm)

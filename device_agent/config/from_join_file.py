@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from device_agent.availability.hours import open_availability
@@ -38,8 +38,9 @@ def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping
 
 def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     """Refuses at once what would otherwise fail only when a run begins, with nobody watching."""
-    for key, given in (("data", join.data), ("model", join.model), ("environment", join.environment)):
-        if given is not None and (key == "data" or is_file_reference(given)):
+    own = OwnFiles(**{each.name: getattr(join, each.name) for each in fields(OwnFiles)})
+    for key in ("data", "model", "environment", "workload", "algorithm"):
+        if (given := getattr(own, key)) is not None and (key == "data" or is_file_reference(given)):
             path = split_reference(given)[0] if is_file_reference(given) else Path(given)
             require(path.exists(), f"The {key} {path} is not on this device. Copy it there, or pass --{key}.")
     signal = open_signal(join.grid)
@@ -48,7 +49,6 @@ def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     check_shelf(join, estimator.whole_meter.shelf if estimator.whole_meter else None)
     availability = open_availability(parse_hours(join.hours), join.require_charging, zone, home)
     allows = frozenset(what for what in ("details", "data", "activations") if getattr(join, f"share_{what}"))
-    own = OwnFiles(join.model, join.data, join.environment, join.production, join.demand_response)
     hours, reason = availability.hours, availability.unavailable_reason
     device = DeviceConfig(join.name, signal, zone.key, join.link, estimator, hours, reason, allows, own)
     return replace(device, suspends=join.suspend != "never", wake_lock=bool(os.environ.get("LOWTIDE_WAKE_LOCK")))

@@ -52,6 +52,8 @@ class JoinFile:
     data: DataPath | None = None
     model: CodeOrName | None = None
     environment: CodeOrName | None = None
+    workload: CodeOrName | None = None
+    algorithm: CodeOrName | None = None
     production: TraceFile | None = None
     demand_response: TraceFile | None = None
     share_details: bool = False

@@ -1,14 +1,15 @@
 """The interface of a mode on a device: what it does with a task."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from device_agent.runtime.context import DeviceContext, LocalState
-from lowtide_core.compression.update_codec import UpdateCodec
-from lowtide_core.learning.workloads.base import Context, Metrics, Workload
+from device_agent.runtime.context import DeviceContext
+from device_agent.runtime.learner import Learner, LocalState
+from lowtide_core.learning.workloads.interface import Context, Metrics
 from lowtide_core.plugins import Registry
 from lowtide_core.protocol.messages import Request, ScheduleTable, Task, TaskResult
 from lowtide_core.protocol.records import Blob, finite
@@ -23,7 +24,7 @@ _STANDARD = ("loss", "utility", "accuracy")  # the metrics that TaskResult has f
 class TaskOutput:
     """What a task leaves behind."""
 
-    samples: int
+    weight: float  # in the average: usually the number of samples
     metrics: Metrics = field(default_factory=dict)
     payload: Payload | None = None  # for the coordinator
     state: LocalState | None = None  # replaces what the device keeps between rounds; None leaves that as it is
@@ -34,7 +35,9 @@ class TaskOutput:
         others = tuple(item for item in known.items() if item[0] not in (*_STANDARD, "samples"))
         loss, utility, accuracy = map(known.get, _STANDARD)
         ref = self.payload.ref if self.payload else None
-        return TaskResult(*task.key, self.samples, loss, utility, accuracy, ref, others, self.extra)
+        samples = math.ceil(self.weight)
+        weight = None if samples == self.weight else self.weight
+        return TaskResult(*task.key, samples, loss, utility, accuracy, ref, others, self.extra, weight=weight)
 
 
 class DeviceMode(ABC):
@@ -53,7 +56,8 @@ class DeviceMode(ABC):
         """Evaluates the global model on the device's own data, for strategies that choose by loss."""
         context, samples = self.context, self.context.work_size.samples
         model = yield from context.download(task, cache=True)
-        call = functools.partial(_probe, context.workload, context.codec, model, context.workload_context(task.round))
+        state = yield from context.load_state(task.round)
+        call = functools.partial(_probe, context.learner, model, state, context.workload_context(task.round, state))
         metrics = yield from context.run_portable(call, task, "evaluation", context.work_size.forward_only(samples))
         return TaskOutput(samples, metrics)
 
@@ -69,8 +73,8 @@ class DeviceMode(ABC):
         raise Declined(f"in this run, devices do not serve '{request.subject}'")
 
 
-def _probe(workload: Workload, codec: UpdateCodec, model: Blob, context: Context) -> Metrics:
-    return workload.probe(codec.unpack_model(model), context)
+def _probe(learner: Learner, model: Blob, state: LocalState, context: Context) -> Metrics:
+    return learner.workload.probe(learner.completed(learner.codec.unpack_model(model), state), context)
 
 
 MODES: Registry[type[DeviceMode]] = Registry("mode", "device_agent.modes", "MODE")

@@ -3,10 +3,9 @@
 import functools
 
 from device_agent.modes.base import DeviceMode, TaskOutput
-from device_agent.runtime.context import LocalState
-from lowtide_core.compression.update_codec import UpdateCodec
+from device_agent.runtime.learner import Learner, LocalState, settle_algorithm_state
 from lowtide_core.learning.tensors import average
-from lowtide_core.learning.workloads.base import Workload, train_checked
+from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import Task
 from lowtide_core.protocol.records import Blob
@@ -18,22 +17,29 @@ class AveragingDevice(DeviceMode):
     """Downloads the global model, trains it, and uploads the update if it is selected."""
 
     def perform(self, task: Task) -> Coroutine[TaskOutput]:
-        context = self.context
+        context, learner = self.context, self.context.learner
         model = yield from context.download(task)
         state = yield from context.load_state(task.round)
-        yield from context.collect(task, lambda: _starting_model(context.codec.unpack_model(model), state), state)
-        call = functools.partial(train, context.workload, context.codec, task, context.run.device_index, model, state)
+
+        def acting_model() -> Tensors:
+            return learner.completed(_starting_model(learner.codec.unpack_model(model), state), state)
+
+        yield from context.collect(task, acting_model, state)
+        call = functools.partial(train, learner, task, context.run.device_index, model, state)
         return (yield from context.run_portable(call, task, "training", context.work_size))
 
 
-def train(workload: Workload, codec: UpdateCodec, task: Task, index: int, model: Blob, state: LocalState) -> TaskOutput:
-    received, context = codec.unpack_model(model), workload.context(task.round, index, state["workload"])
-    update, payload = train_checked(workload, _starting_model(received, state), context), None
+def train(learner: Learner, task: Task, index: int, model: Blob, state: LocalState) -> TaskOutput:
+    codec, payload = learner.codec, None
+    received = codec.unpack_model(model)
+    if learner.algorithm.acts_on_devices:
+        settle_algorithm_state(state, records.unpack(task.settings, int), task.round)
+    update = learner.train(_starting_model(received, state), codec.model_extras(model), task.round, index, state)
     state["own"] = {} if task.scheduled else update.tensors
     if task.scheduled:
         blob, state["residual"] = codec.pack_update(update.tensors, received, state["residual"], task.round, index)
-        payload = Payload.of(blob)
-    return TaskOutput(round(update.weight), update.metrics, payload, state)
+        payload = Payload.of(codec.with_extras(blob, update.extras))
+    return TaskOutput(update.weight, update.metrics, payload, state)
 
 
 def _starting_model(received: Tensors, state: LocalState) -> Tensors:

@@ -1,5 +1,6 @@
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.estimates import EstimateSender
@@ -14,7 +15,7 @@ from lowtide_core.allocator import release_freed_buffers
 from lowtide_core.data.datasets import DataUnavailable
 from lowtide_core.errors import require
 from lowtide_core.grid.signal import Uncovered
-from lowtide_core.learning.workloads.base import SendsPartitions, Workload
+from lowtide_core.learning.workloads.base import ResolvedWorkload, SendsPartitions
 from lowtide_core.limits import MAX_ENTRIES, MAX_TEXT
 from lowtide_core.protocol import topics
 from lowtide_core.protocol.messages import (
@@ -225,11 +226,12 @@ class RunClient:
             require(not run.crash, run.crash)
             mode = MODES.load_built_in(run.config.mode)
             device.check_consent(run.config, mode.needs)
-            workload, codec = yield from compute(lambda: device.open_workload(run.config))
-            workload, samples = yield from self._load_data(workload)
+            learner = yield from compute(lambda: device.open_learner(run.config))
+            workload, samples = yield from self._load_data(learner.workload)
+            learner = replace(learner, workload=workload)
             estimates = EstimateSender(device, self._state, run, self.ledger, workload.work_size(samples), sent)
             parts = machine, device, self._state, run, self.ledger, self._blobs
-            context = DeviceContext(*parts, workload, codec, estimates, lambda: self._send(True), self._reconciler)
+            context = DeviceContext(*parts, learner, estimates, lambda: self._send(True), self._reconciler)
             runner = TaskRunner(mode(context), lambda: self._send(False))
             yield from runner.recover()
             self.estimates, self.runner = estimates, runner
@@ -242,11 +244,11 @@ class RunClient:
             machine.notify(f"Cannot take part in run {run.run}: {self._problem}")
         self._send(False)
 
-    def _load_data(self, workload: Workload) -> Coroutine[tuple[Workload, int]]:
+    def _load_data(self, workload: ResolvedWorkload) -> Coroutine[tuple[ResolvedWorkload, int]]:
         """The workload on this device's data, which the coordinator sends if need be, and the number of samples."""
         run, blobs = self.run, self._blobs
 
-        def prepare() -> tuple[Workload, int]:
+        def prepare() -> tuple[ResolvedWorkload, int]:
             if run.worked < 0 and not (run.has_partition or run.mode_state or run.result):
                 blobs.keep_only(())  # what lies there is from another run
             if run.upgrading:

@@ -1,7 +1,6 @@
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.estimates import EstimateSender
@@ -9,13 +8,15 @@ from device_agent.energy.estimator import Measured
 from device_agent.energy.ledger import DeviceLedger
 from device_agent.energy.reconciler import Reconciler
 from device_agent.meters.support.window import TOO_SHORT
+from device_agent.runtime.learner import Learner, LocalState
 from device_agent.runtime.state import AgentState, RunState
 from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.accounting.ledger import ASSUMED_POWER, CPU_TIME_MODEL, STOPPED, Activity, Entry
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.errors import Refused
 from lowtide_core.learning.tensors import join_groups, split_groups
-from lowtide_core.learning.workloads.base import CollectsData, Context, Workload
+from lowtide_core.learning.workloads.base import CollectsData, ResolvedWorkload
+from lowtide_core.learning.workloads.interface import Context
 from lowtide_core.protocol import topics
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.messages import PARTITION, Task
@@ -26,8 +27,6 @@ from lowtide_core.runtime.machine import Machine
 
 T = TypeVar("T")
 
-# What a device keeps from round to round, by owner: "workload", "residual" (the codec's), and the mode's own.
-LocalState: TypeAlias = defaultdict[str, Tensors]
 
 RESULT = "result"  # its key in the blob store
 
@@ -50,14 +49,21 @@ class DeviceContext:
     run: RunState
     ledger: DeviceLedger
     blobs: BlobStore
-    workload: Workload
-    codec: UpdateCodec
+    learner: Learner
     estimates: EstimateSender
     on_changed: Callable[[], None]  # has the state saved, and tells the coordinator
     reconciler: Reconciler | None = None
     kept_blobs: set[str] = field(default_factory=set)  # keys that the mode still needs
     cached_model: tuple[int, Blob] | None = None  # by its round
     _warm: bool = False
+
+    @property
+    def workload(self) -> ResolvedWorkload:
+        return self.learner.workload
+
+    @property
+    def codec(self) -> UpdateCodec:
+        return self.learner.codec
 
     @property
     def work_size(self) -> WorkSize:
@@ -73,7 +79,7 @@ class DeviceContext:
     def download(self, task: Task, *, cache: bool = False) -> Coroutine[Blob]:
         """`cache` holds the model until the device sleeps, in case it is asked to train on it next."""
         ref, cached, self.cached_model = task.model, self.cached_model, None
-        if ref is None or ref.size > self.codec.model_bytes:
+        if ref is None or ref.size > self.codec.most_bytes(self.codec.model_bytes):
             raise Refused("the model has the wrong size")
         if cached is not None and cached[0] == task.round:
             return cached[1]

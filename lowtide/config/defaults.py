@@ -41,7 +41,8 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
         with contextlib.suppress(Refused):
             experiment = _with_recipe(merged({"selection": relaxed}, table))
             if MODES.load(experiment.mode).selects:
-                load_strategy(experiment.selection.strategy).check(experiment.selection, size, experiment.rounds)
+                selection = experiment.selection
+                load_strategy(selection.strategy, selection.args).check(selection, size, experiment.rounds)
             changes = ", ".join(f"selection.{key} = {value}" for key, value in relaxed.items() if key not in given)
             note = f"The defaults cannot work with {size} device(s) and {rounds} round(s), so the run has {changes}."
             return replace(experiment, notes=(*experiment.notes, note)) if changes else experiment

@@ -7,6 +7,7 @@ from pathlib import Path
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.estimator import EnergyEstimator
 from device_agent.energy.metered import open_estimator
+from device_agent.runtime.learner import Learner
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core import seeds
 from lowtide_core.learning.settings import OwnFiles
@@ -33,7 +34,7 @@ def build_fleet(resolved: ResolvedExperiment, scratch: Path = Path()) -> list[De
         own=OwnFiles(production=split.production, demand_response=split.demand_response),
         policy=resolved.policy,
         wake_lock=fleet.wake_lock,
-        shared=(resolved.workload, resolved.codec),
+        shared=Learner(resolved.workload, resolved.codec, resolved.algorithm),
     )
 
     def device(index: int, name: str) -> DeviceConfig:

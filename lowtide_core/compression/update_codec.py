@@ -1,7 +1,7 @@
 """Turns models and updates into payloads and back.
 
-A payload is the tensors that travel as they are, followed by the compressed parameters as one vector. Buffers are
-never compressed, so a variance cannot turn negative on the way.
+A payload is the tensors that travel as they are, then the compressed parameters as one vector, then any extras of the
+algorithm's. Buffers are never compressed, so a variance cannot turn negative on the way.
 """
 
 import functools
@@ -15,10 +15,12 @@ from lowtide_core.compression.codecs import Compression, open_codec
 from lowtide_core.compression.codecs._layered import Layered
 from lowtide_core.compression.codecs.base import Codec
 from lowtide_core.learning.tensors import ModelSpec, is_finite
-from lowtide_core.protocol.arrays import Tensors
+from lowtide_core.limits import MAX_PAYLOAD_BYTES
+from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.records import Blob, Malformed
 
 _LARGEST = 1e30  # leaves a codec room for its sums in single precision
+_EXTRAS_FACTOR, _EXTRAS_ALLOWANCE = 16, 16 << 20  # extras may come to so many times the model, and so many bytes more
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class UpdateCodec:
     spec: ModelSpec
     compression: Compression
     seed: int
+    extras_bytes: tuple[int, ...] = ()  # as expected, down and up; empty if the algorithm sends none
 
     @property
     def exact(self) -> Self:
@@ -36,11 +39,26 @@ class UpdateCodec:
 
     @property
     def model_bytes(self) -> int:
-        return self._down.size
+        return self._down.size + sum(self.extras_bytes[:1])
 
     @property
     def update_bytes(self) -> int:
-        return self._up.size
+        return self._up.size + sum(self.extras_bytes[1:])
+
+    def most_bytes(self, expected: int) -> int:
+        """The limit for a payload of which `model_bytes` or `update_bytes` are expected."""
+        more = _EXTRAS_FACTOR * self.exact.model_bytes + _EXTRAS_ALLOWANCE if self.extras_bytes else 0
+        return min(expected + more, MAX_PAYLOAD_BYTES)
+
+    def with_extras(self, blob: Blob, extras: Tensors) -> Blob:
+        return blob + pack_arrays(extras) if extras and isinstance(blob, bytes) else blob
+
+    def model_extras(self, blob: Blob) -> Tensors:
+        return self._down.extras(blob)
+
+    def update_extras(self, blob: Blob) -> Tensors:
+        """Raises Malformed."""
+        return self._up.extras(blob)
 
     def pack_model(self, model: Tensors, round: int, device_index: int = 0) -> Blob:
         return self._down.pack(model, seeds.stream(self.seed, "download", round, device_index))
@@ -70,15 +88,16 @@ class UpdateCodec:
 
     @functools.cached_property
     def _down(self) -> "_Encoding":
-        return _Encoding(self.spec, open_codec(self.compression.download))
+        return _Encoding(self.spec, open_codec(self.compression.download), bool(self.extras_bytes))
 
     @functools.cached_property
     def _up(self) -> "_Encoding":
-        return _Encoding(self.spec, open_codec(self.compression.upload))
+        return _Encoding(self.spec, open_codec(self.compression.upload), bool(self.extras_bytes))
 
 
 class _Encoding:
-    def __init__(self, spec: ModelSpec, codec: Codec | None) -> None:
+    def __init__(self, spec: ModelSpec, codec: Codec | None, has_extras: bool) -> None:
+        self._has_extras = has_extras
         self.compressed = spec.parameters if codec else ()
         self._raw = [*sorted(spec.buffers, key=lambda tensor: tensor.is_float), *(() if codec else spec.parameters)]
         sizes = tuple(tensor.size for tensor in self.compressed)
@@ -93,16 +112,23 @@ class _Encoding:
             parts.append(self._codec.encode(np.concatenate(values, dtype=np.float32).clip(-_LARGEST, _LARGEST), rng))
         return b"".join(parts)
 
+    def extras(self, blob: Blob) -> Tensors:
+        extras = unpack_arrays(blob[self.size :]) if isinstance(blob, bytes) and len(blob) > self.size else {}
+        if not is_finite(extras):
+            raise Malformed("the algorithm's extras hold numbers that are not finite")
+        return extras
+
     def unpack(self, blob: Blob, base: Tensors | None = None) -> Tensors:
         """With a `base`, the compressed values are changes to it."""
-        if not isinstance(blob, bytes) or len(blob) != self.size:
+        if not isinstance(blob, bytes) or len(blob) < self.size or (len(blob) > self.size and not self._has_extras):
             raise Malformed(f"a model has {self.size} bytes, not {len(blob)}")
         tensors, offset = Tensors(), 0
         for tensor in self._raw:
             tensors[tensor.name] = np.frombuffer(blob, tensor.dtype, tensor.size, offset).reshape(tensor.shape)
             offset += tensors[tensor.name].nbytes
         with np.errstate(all="ignore"):  # whatever overflows is refused below
-            vector = self._codec.decode(memoryview(blob)[offset:], self._count) if self._codec else np.zeros(0)
+            compressed = memoryview(blob)[offset : self.size]
+            vector = self._codec.decode(compressed, self._count) if self._codec else np.zeros(0)
             for tensor in self.compressed:
                 values, vector = vector[: tensor.size].reshape(tensor.shape), vector[tensor.size :]
                 tensors[tensor.name] = np.asarray(values if base is None else base[tensor.name] + values, tensor.dtype)

@@ -10,7 +10,8 @@ from typing import TypeVar
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
-from lowtide_core.learning.workloads.base import CollectsData, Context, Metrics, PoolsData, Update, Workload
+from lowtide_core.learning.workloads.base import CollectsData, PoolsData, ResolvedWorkload
+from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Blob, SizeOnlyPayload
 
@@ -35,10 +36,10 @@ class SizeOnlyCodec(UpdateCodec):
         return {}
 
 
-class DryWorkload(Workload, CollectsData, PoolsData, Splittable):
+class DryWorkload(ResolvedWorkload, CollectsData, PoolsData, Splittable):
     """Has the sizes and the optional interfaces of a real workload, and does none of its work."""
 
-    def __init__(self, real: Workload) -> None:
+    def __init__(self, real: ResolvedWorkload) -> None:
         self._real, self.config, self.spec = real, real.config, real.spec
 
     def optional(self, interface: type[T]) -> T | None:

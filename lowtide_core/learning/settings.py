@@ -7,8 +7,9 @@ from typing import Literal
 from lowtide_core.data.datasets import CUSTOM
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused, require
-from lowtide_core.file_ref import CodeOrName
+from lowtide_core.file_ref import CodeOrName, DataPath
 from lowtide_core.learning.backends.torch.models import MODELS
+from lowtide_core.settings import Arguments
 
 # Gymnasium imports whatever precedes a colon in an id, and a dot could make a file's name.
 _PLAIN_ID = re.compile(r"([A-Za-z0-9_-]+/)?[A-Za-z0-9_-]+")
@@ -19,6 +20,18 @@ class Model:
     """The experiment's `[model]` table."""
 
     name: CodeOrName = "mlp"
+    args: Arguments = field(default_factory=dict, hash=False)
+    lora: Arguments = field(default_factory=dict, hash=False)  # for peft's LoraConfig
+    start_from: DataPath | None = None  # a run's folder or a model file, in place of the initial weights
+
+
+@dataclass(frozen=True)
+class OwnWorkload:
+    """The experiment's `[workload]` table. Without a name, the built-in trainer is used."""
+
+    name: CodeOrName | None = None
+    args: Arguments = field(default_factory=dict, hash=False)
+    macs: float | None = None  # multiply-accumulates for each sample of a training; default: counted or calibrated
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,8 @@ class OwnFiles:
     environment: str | None = None
     production: str | None = None  # a trace of its on-site power, for choosing a cut
     demand_response: str | None = None  # a schedule of reductions, likewise
+    workload: str | None = None  # FILE.py:NAME, or an entry point
+    algorithm: str | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -107,25 +122,34 @@ class TaskConfig:
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
     reinforcement: Reinforcement = field(default_factory=Reinforcement)
+    workload: OwnWorkload = field(default_factory=OwnWorkload)
     data_digest: str = ""  # of the coordinator's data set, by which a device knows that its copy is the same
     own_files: bool = False  # whether its paths name one device's files, and not the whole fleet's
 
     @property
-    def workload(self) -> str:
+    def kind(self) -> str:
+        """Its file in `lowtide_core.learning.workloads`."""
+        if self.workload.name:
+            return CUSTOM
         return "q-learning" if self.reinforcement.environment else "classification"
 
     def public(self) -> "TaskConfig":
         """As it is sent to devices: with no path, and no name that could load code."""
-        model = self.model if self.model.name in MODELS.built_in() else Model(CUSTOM)
+        name = self.model.name if self.model.name in MODELS.built_in() else CUSTOM
+        model = replace(self.model, name=name, start_from=None)
+        workload = replace(self.workload, name=self.workload.name and CUSTOM)
         data, reinforcement = self.data.public(), self.reinforcement.public()
-        return replace(self, model=model, data=data, reinforcement=reinforcement, own_files=False)
+        return replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
 
     def with_own_files(self, own: OwnFiles) -> "TaskConfig":
         config = self.public()
         model, data = config.model, config.data
-        if model.name == CUSTOM:
+        if config.workload.name:
+            require(own.workload, "The run has a workload of its own. Start the agent with --workload FILE.py:NAME.")
+            config = replace(config, workload=replace(config.workload, name=own.workload))
+        elif model.name == CUSTOM:
             require(own.model, "The run trains a model of its own. Start the agent with --model FILE.py:NAME.")
-            model = Model(str(own.model))
+            model = replace(model, name=str(own.model))
         if own.data is not None:
             data = replace(data, dir=own.data) if data.is_built_in else data.read_from(own.data)
         reinforcement = config.reinforcement.with_own(own.environment)

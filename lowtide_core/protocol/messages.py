@@ -15,6 +15,7 @@ from lowtide_core.accounting.power import DevicePower
 from lowtide_core.compression.codecs import Compression
 from lowtide_core.errors import require
 from lowtide_core.grid.clock import GridClock
+from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.limits import MAX_ENTRIES, MAX_ESTIMATES, MAX_PAYLOAD_BYTES
@@ -110,6 +111,7 @@ class RunConfig:
     coefficients: dict[str, float] = field(default_factory=dict)  # those that the experiment overrides
     mode_settings: bytes = b""  # a packed record that only the mode reads
     timeout_s: float = 600.0  # in real time, for users' code to make progress
+    algorithm: ResolvedAlgorithm = field(default_factory=ResolvedAlgorithm)
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,11 +182,18 @@ class TaskResult:
     metrics: tuple[tuple[str, float], ...] = ()  # any others
     extra: bytes = b""  # which only the mode reads
     problem: str = ""
+    weight: float | None = None  # in the average, where that is not `samples`, which is then this rounded up
 
     def __post_init__(self) -> None:
+        require(self.weight is None or 0 < self.weight <= self.samples, "the weight is out of range")
         require(0 <= self.samples <= 10**9, "the sample count is out of range")
         require(self.accuracy is None or 0 <= self.accuracy <= 1, "an accuracy is from 0 to 1")
         require(len(self.metrics) <= 32 and len(self.extra) <= 1024, "too many metrics")
+
+    @property
+    def all_metrics(self) -> dict[str, float]:
+        standard = {"loss": self.loss, "utility": self.utility, "accuracy": self.accuracy}
+        return {name: value for name, value in standard.items() if value is not None} | dict(self.metrics)
 
     @property
     def unavailable(self) -> bool:

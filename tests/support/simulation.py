@@ -24,7 +24,8 @@ from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.split.cut import Cut, Splittable
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
-from lowtide_core.learning.workloads.base import PoolsData, Update, Workload
+from lowtide_core.learning.workloads.base import PoolsData, ResolvedWorkload
+from lowtide_core.learning.workloads.interface import Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.blob_store import MemoryBlobStore
@@ -40,7 +41,7 @@ SCENARIOS = [
 
 
 @dataclass(frozen=True)
-class Marking(Workload, Splittable, PoolsData):
+class Marking(ResolvedWorkload, Splittable, PoolsData):
     """Each training adds 1 at an index of its own, so the final model shows how often each update was counted."""
 
     config: TaskConfig

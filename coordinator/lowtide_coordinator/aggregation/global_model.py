@@ -1,33 +1,36 @@
 """The parameter server's model. Every method is slow, and is called through `compute`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from statistics import median
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
 
-from lowtide_core.compression.update_codec import UpdateCodec
-from lowtide_core.learning.algorithms.base import AggregationContext, Algorithm
+from lowtide_coordinator.aggregation.optimizer import ServerOptimizer
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_core.errors import Failed, Refused
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms, Screen
 from lowtide_core.learning.tensors import is_finite, join_groups, split_groups
-from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics, Update, Workload
+from lowtide_core.learning.workloads.base import FINAL_LOSS, STEPS_LENGTH
+from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.runtime.blob_store import BlobStore
 from lowtide_core.runtime.payload import Payload
 
+T = TypeVar("T")
+
 
 def checkpoint_key(round: int) -> str:
-    """Where the model and the algorithm's state lie in the blob store, as they are when `round` opens."""
+    """Where the model and the state that advances it lie in the blob store, as they are when `round` opens."""
     return f"checkpoint-{round}.safetensors"
 
 
-def pack_checkpoint(model: Tensors, state: Tensors, screen: Screen | None = None) -> bytes:
-    packed = {"packed": np.frombuffer(records.pack(screen), np.uint8)} if screen else {}
-    groups = join_groups({"model": model, "state": state, "screen": packed})
-    return safetensors.numpy.save({name: np.asarray(tensor, order="C") for name, tensor in groups.items()})
+def pack_checkpoint(groups: Mapping[str, Tensors]) -> bytes:
+    return safetensors.numpy.save({name: np.asarray(tensor, order="C") for name, tensor in join_groups(groups).items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,48 +43,56 @@ class ModelVersion:
 
 
 @dataclass(frozen=True)
-class StoredUpdates:
-    """Updates that are read from the blob store at each pass over them, so that one is in memory at a time."""
+class StoredUpdates(Sequence[Update]):
+    """Updates that are read from the blob store whenever they are asked for, so that one is in memory at a time."""
 
     readers: Sequence[Callable[[], Update]]
 
-    def __iter__(self) -> Iterator[Update]:
-        return (read() for read in self.readers)
+    def __len__(self) -> int:
+        return len(self.readers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return StoredUpdates(self.readers[index]) if isinstance(index, slice) else self.readers[index]()
 
 
 class GlobalModel:
-    """The latest model, with the state of the algorithm that advances it, and of the screen before that."""
+    """The latest model, and the state of all that advances it: the screen, the algorithm and the server's optimiser."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        codec: UpdateCodec,
-        algorithm: Algorithm,
-        blobs: BlobStore,
-        round: int,
-        *,
-        screens: bool = True,
-    ) -> None:
-        self._screen, self._screens = Screen(), screens and workload.config.devices > 1
-        self._workload, self._codec, self._algorithm, self._blobs = workload, codec, algorithm, blobs
-        self._model, self._state = workload.initial(workload.context()), Tensors()
-        if round > 0:
-            stored = split_groups(safetensors.numpy.load(cast(bytes, blobs.get(checkpoint_key(round)))))
-            self._model, self._state = {name: stored["model"][name] for name in self._model}, stored["state"]
-            if stored["screen"]:
-                self._screen = records.unpack(stored["screen"]["packed"].tobytes(), Screen)
+    def __init__(self, resolved: ResolvedExperiment, blobs: BlobStore, round: int) -> None:
+        experiment, workload = resolved.experiment, resolved.workload
+        self._workload, self._codec, self._algorithm, self._blobs = workload, resolved.codec, resolved.algorithm, blobs
+        self._optimizer = ServerOptimizer(experiment.aggregation)
+        self._screens = resolved.policy.trains and not experiment.aggregation.keep_outliers
+        self._screens &= experiment.fleet.devices > 1
+        stored = split_groups(safetensors.numpy.load(cast(bytes, blobs.get(checkpoint_key(round)))) if round else {})
+        initial = workload.initial(workload.context(state=(begun := Tensors())))
+        self._personal = {name: tensor for name, tensor in initial.items() if name in self._algorithm.personal}
+        self._names = list(initial)
+        self._model = {name: (stored["model"] if round else initial)[name] for name in self._algorithm.shared(initial)}
+        self._optimizer_state, self._algorithm_state = stored["state"], stored["algorithm"]
+        self._workload_state = stored["workload"] if round else begun
+        self._merged_in = stored["merged"].get("rounds", np.full(experiment.fleet.devices, -1)).copy()
+        self._screen = records.unpack(stored["screen"]["packed"].tobytes(), Screen) if stored["screen"] else Screen()
         self._published: ModelVersion | None = None
 
     @property
     def output(self) -> Tensors:
-        """The model that is evaluated, and saved for the user."""
-        return self._algorithm.output(self._model, self._state)
+        """The model that is evaluated, and saved for the user. Tensors that devices keep are as they began."""
+        model = self._personal | self._optimizer.output(self._model, self._optimizer_state)
+        return {name: model[name] for name in self._names}
 
     def publish(self, round: int) -> ModelVersion:
         if self._published is None or self._published.round != round:
             blob = self._codec.pack_model(self._model, round)
-            self._published = ModelVersion(round, Payload.of(blob), self._codec.unpack_model(blob))
+            sent, context = self._codec.unpack_model(blob), self._algorithm_context(round)
+            extras = _or_failed(lambda: self._algorithm.broadcast(sent, context, self._workload.spec)) if sent else {}
+            self._algorithm_state = context.state
+            self._published = ModelVersion(round, Payload.of(self._codec.with_extras(blob, extras)), sent)
         return self._published
+
+    def merged_in(self, device_index: int) -> int:
+        """The latest round in which the device's update was merged, or -1."""
+        return int(self._merged_in[device_index])
 
     @property
     def left_out(self) -> tuple[int, ...]:
@@ -92,34 +103,69 @@ class GlobalModel:
         """The devices whose updates are far from the others, and how. Once a round, since it remembers them."""
         if not self._screens:
             return {}
-        spec, data = self._workload.spec, self._workload.config.data
+        spec, data = self._codec.spec, self._workload.config.data
         most_samples = spec.samples or data.samples_per_device or math.inf
         norm = Norms.of_model(self._model, spec).parameters
         return self._screen.judge(list(updates), norm, most_samples, self._workload.chance_loss)
 
     def aggregate(self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion) -> dict[int, str]:
         """Merges the devices' updates, but for those that `screen` finds, which it returns."""
-        config, spec, state = self._workload.config, self._workload.spec, dict(self._state)
-
-        def measure(index: int, update: Update) -> MeasuredUpdate:
-            norms = Norms.of_update(update.tensors, base.tensors, spec)
-            return MeasuredUpdate(index, round(update.weight), norms, update.metrics.get(FINAL_LOSS, 0.0))
-
-        left_out = self.screen(measure(index, read()) for index, read in readers.items())
-        updates = StoredUpdates([read for index, read in readers.items() if index not in left_out])
-        context = AggregationContext(config.seed, config.devices, base.round, state=state, spec=spec, sent=base.tensors)
-        if updates.readers and is_finite(model := self._algorithm.aggregate(self._model, updates, context)):
-            self._model, self._state = {name: model[name] for name in self._model}, state  # always in one order
+        left_out = self.screen(self._measure(readers, base)) if self._screens else {}
+        kept = {index: read for index, read in readers.items() if index not in left_out}
+        if not (kept and self._model):
+            return left_out
+        updates, context, state = (
+            StoredUpdates([*kept.values()]),
+            self._algorithm_context(base.round),
+            dict(self._optimizer_state),
+        )
+        merged = _or_failed(lambda: self._algorithm.aggregate(base.tensors, updates, context, self._workload.spec))
+        if is_finite(model := self._optimizer.step(self._model, base.tensors, merged, state, self._codec.spec)):
+            self._model = {name: model[name] for name in self._model}  # always in one order
+            self._optimizer_state, self._algorithm_state = state, context.state
+            self._merged_in[list(kept)] = base.round
         return left_out
 
     def replace(self, model: Tensors) -> None:
-        self._model, self._state = model, {}
+        self._model, self._optimizer_state = model, {}
 
     def evaluate(self, round: int) -> tuple[Metrics, Metrics]:
-        """On the test set, and on the validation set."""
-        model, context = self.output, self._workload.context(round)
-        return self._workload.evaluate(model, context), self._workload.validate(model, context)
+        """On the test set, and on the validation set. Where devices keep some tensors, there is no model to score."""
+        if self._personal:
+            return {}, {}
+        model, context = self.output, self._workload.context(round, state=self._workload_state)
+        return _or_failed(lambda: (self._workload.evaluate(model, context), self._workload.validate(model, context)))
 
     def save(self, next_round: int) -> None:
-        checkpoint = pack_checkpoint(self._model, self._state, self._screen)
-        self._blobs.put(checkpoint_key(next_round), checkpoint, durable=True)
+        groups = {"model": self._model, "state": self._optimizer_state, "algorithm": self._algorithm_state}
+        groups["workload"] = self._workload_state
+        groups["screen"] = {"packed": np.frombuffer(records.pack(self._screen), np.uint8)}
+        groups["merged"] = {"rounds": self._merged_in} if self._algorithm.acts_on_devices else {}
+        self._blobs.put(checkpoint_key(next_round), pack_checkpoint(groups), durable=True)
+
+    def _algorithm_context(self, round: int) -> Context:
+        """With a copy of the state, which is kept only if all goes well."""
+        return self._workload.context(round, state={name: t.copy() for name, t in self._algorithm_state.items()})
+
+    def _measure(self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion) -> list[MeasuredUpdate]:
+        """A device that takes longer steps for each sample than the others do has its change scaled down to theirs."""
+        measured, lengths = [], []
+        for index, read in readers.items():
+            update = read()
+            norms = Norms.of_update(update.tensors, base.tensors, self._codec.spec)
+            measured.append(MeasuredUpdate(index, math.ceil(update.weight), norms, update.metrics.get(FINAL_LOSS, 0.0)))
+            lengths.append(update.metrics.get(STEPS_LENGTH, 0.0) / update.weight)
+        if (usual := median(lengths or [0])) <= 0:
+            return measured
+        return [
+            each._replace(norms=each.norms._replace(parameters=each.norms.parameters / max(1.0, length / usual)))
+            for each, length in zip(measured, lengths, strict=True)
+        ]
+
+
+def _or_failed(call: Callable[[], T]) -> T:
+    """By now the run has begun, so a fault in users' code is a failure, and the run can be resumed."""
+    try:
+        return call()
+    except Refused as error:
+        raise Failed(str(error)) from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Literal, NamedTuple
 
+from lowtide_coordinator.aggregation.optimizer import Aggregation
 from lowtide_coordinator.config.selection import Selection
 from lowtide_core.accounting.coefficients import Accounting, load_coefficients
 from lowtide_core.compression.codecs import Compression
@@ -13,9 +14,9 @@ from lowtide_core.errors import require
 from lowtide_core.file_ref import CodeOrName, TraceFile
 from lowtide_core.grid.clock import Duration, parse_duration, time_zone
 from lowtide_core.grid.signal import Basis
-from lowtide_core.learning.algorithms.fedavg import Aggregation
+from lowtide_core.learning.algorithms import AlgorithmSettings
 from lowtide_core.learning.consensus import Consensus
-from lowtide_core.learning.settings import Model, Reinforcement, TaskConfig, Training
+from lowtide_core.learning.settings import Model, OwnWorkload, Reinforcement, TaskConfig, Training
 from lowtide_core.learning.split.protocol import CutPolicy
 from lowtide_core.limits import MAX_DEVICES, MAX_ROUNDS
 from lowtide_core.processes.watchdog import DEFAULT_TIMEOUT_S
@@ -173,6 +174,8 @@ class Experiment:
     data: Data = field(default_factory=Data)
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
+    workload: OwnWorkload = field(default_factory=OwnWorkload)
+    algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     selection: Selection = field(default_factory=Selection)
     aggregation: Aggregation = field(default_factory=Aggregation)
     compression: Compression = field(default_factory=Compression)
@@ -202,4 +205,5 @@ class Experiment:
 
     @property
     def task_config(self) -> TaskConfig:
-        return TaskConfig(self.seed, self.fleet.devices, self.data, self.model, self.training, self.reinforcement)
+        tables = self.data, self.model, self.training, self.reinforcement, self.workload
+        return TaskConfig(self.seed, self.fleet.devices, *tables)

@@ -22,9 +22,10 @@ from lowtide_core.errors import Refused, require
 from lowtide_core.grid.clock import GridClock, parse_duration, time_zone
 from lowtide_core.grid.round_intensity import RoundIntensity
 from lowtide_core.grid.signal import Signal, Uncovered, format_time
+from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
 from lowtide_core.learning.dry_run import DryWorkload, SizeOnlyCodec
 from lowtide_core.learning.workloads import build_workload
-from lowtide_core.learning.workloads.base import Workload
+from lowtide_core.learning.workloads.base import ResolvedWorkload
 from lowtide_core.limits import MAX_ESTIMATES, MAX_PAYLOAD_BYTES
 from lowtide_core.processes.watchdog import WATCHDOG
 from lowtide_core.protocol.messages import RunConfig
@@ -49,7 +50,8 @@ class ResolvedExperiment:
     experiment: Experiment
     policy: RunPolicy
     config: RunConfig
-    workload: Workload
+    workload: ResolvedWorkload
+    algorithm: ResolvedAlgorithm
     codec: UpdateCodec
     strategy: Strategy
     mode: type[Mode]
@@ -119,7 +121,7 @@ class ResolvedExperiment:
 def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     fleet, selection, rounds = experiment.fleet, experiment.selection, experiment.rounds
     timeout_s = WATCHDOG.timeout_s = experiment.timing.timeout_s(real_time=policy.real_time)
-    mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy)
+    mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy, selection.args)
     warnings = strategy.check(selection, fleet.devices, rounds) if mode.selects else []
     _check_needs(experiment, strategy, policy)
     accounting, table = experiment.accounting or accounting_of(fleet.link), load_coefficients(experiment.coefficients)
@@ -139,7 +141,11 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         _check_coverage(signal, clock, rounds)
 
     workload = build_workload(experiment.task_config, policy)
-    codec = (UpdateCodec if policy.trains else SizeOnlyCodec)(workload.spec, experiment.compression, experiment.seed)
+    algorithm = ResolvedAlgorithm.build(experiment.algorithm, workload, selection.per_round)
+    _check_algorithm(algorithm, experiment, mode, strategy)
+    layout = algorithm.shared_spec(workload.spec), experiment.compression, experiment.seed, algorithm.extras_bytes
+    codec = (UpdateCodec if policy.trains else SizeOnlyCodec)(*layout)
+    algorithm = algorithm if policy.trains else ResolvedAlgorithm()
     workload = workload if policy.trains else DryWorkload(workload)
     require(codec.model_bytes <= MAX_PAYLOAD_BYTES, f"The model is over the limit of {MAX_PAYLOAD_BYTES} bytes.")
 
@@ -164,10 +170,12 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         cleanest_hour=selection.cleanest_hour,
         needs=mode.needs + (("details",) if strategy.needs_details else ()),
         timeout_s=timeout_s,
+        algorithm=algorithm.public(),
     )
     notes = (*experiment.notes, *warnings)
+    learning = workload, algorithm, codec
     resolved = ResolvedExperiment(
-        experiment, policy, config, workload, codec, strategy, mode, signals, profiles, link, deadline_s, notes
+        experiment, policy, config, *learning, strategy, mode, signals, profiles, link, deadline_s, notes
     )
     return replace(resolved, config=replace(config, mode_settings=mode.settings(resolved)))
 
@@ -189,6 +197,20 @@ def _check_needs(experiment: Experiment, strategy: Strategy, policy: RunPolicy) 
     require(
         experiment.fleet.meter is None or (policy.real_time and not policy.real_devices),
         "fleet.meter is for `lowtide run`: a replay uses profiles, and a testbed's device names its own meter.",
+    )
+
+
+def _check_algorithm(
+    algorithm: ResolvedAlgorithm, experiment: Experiment, mode: type[Mode], strategy: Strategy
+) -> None:
+    if reason := mode.why_not(algorithm):
+        raise Refused(
+            f"The algorithm {algorithm.label} cannot run in the mode {experiment.mode}: {reason}. Choose fa-d."
+        )
+    require(
+        not (algorithm.personal and (strategy.needs_validation or experiment.stop.needs_validation)),
+        f"Under {algorithm.label} each device has a model of its own, so there is none to validate. Leave out the "
+        "target in [stop], and choose a strategy that needs no validation data.",
     )
 
 

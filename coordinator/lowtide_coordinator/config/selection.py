@@ -1,8 +1,9 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lowtide_core.errors import require
 from lowtide_core.file_ref import CodeOrName
+from lowtide_core.settings import Arguments
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Selection:
     prepare_each_cycle: bool = True  # ca-fcs-periodic: everyone trains in every cycle, not only in the first
     utility_weight: float = 0.75  # eafl: f; the battery has the rest
     battery: Literal["share", "joules"] = "share"  # eafl: normalised, or raw as in its authors' code
+    args: Arguments = field(default_factory=dict, hash=False)  # for a user's strategy
 
     def __post_init__(self) -> None:
         require(self.per_round >= 1, "per_round must be at least 1.")

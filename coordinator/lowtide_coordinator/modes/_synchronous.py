@@ -12,7 +12,8 @@ from lowtide_coordinator.rounds.budget import Budget
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
-from lowtide_core.learning.workloads.base import NOT_A_NUMBER, Metrics
+from lowtide_core.learning.workloads.base import NOT_A_NUMBER
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.messages import TaskResult
 from lowtide_core.protocol.records import finite
 from lowtide_core.runtime.coroutines import Coroutine

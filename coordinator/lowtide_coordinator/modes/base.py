@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from lowtide_coordinator.devices.record import DeviceRecord, DeviceRegistry
 from lowtide_coordinator.storage.progress import Progress, RoundRecord
 from lowtide_core.accounting.link import Direction
+from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
 from lowtide_core.plugins import Registry
 from lowtide_core.protocol.messages import Request
 from lowtide_core.protocol.records import Blob
@@ -78,6 +79,11 @@ class Mode(ABC):
     def settings(cls, resolved: "ResolvedExperiment") -> bytes:
         """Raises Refused if the mode cannot run the experiment, and packs what devices need of its settings."""
         return b""
+
+    @classmethod
+    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+        """Why the mode cannot run that algorithm. Empty if it can."""
+        return "" if algorithm.settings.name == "fedavg" else "no server merges updates there"
 
     @classmethod
     def describe(cls, resolved: "ResolvedExperiment") -> dict[str, Any]:

@@ -15,7 +15,8 @@ from lowtide_core.grid.clock import parse_duration
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import SKETCH_VALUES, ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms
-from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import SEND_MODEL, Task, TaskResult
 from lowtide_core.runtime.coroutines import Coroutine, compute, nothing

@@ -10,9 +10,10 @@ import numpy as np
 from lowtide_coordinator.config.selection import Selection
 from lowtide_core import seeds
 from lowtide_core.accounting.accountant import CarbonAccountant
-from lowtide_core.errors import Refused
-from lowtide_core.plugins import Registry
+from lowtide_core.errors import Refused, refusing_failure, require
+from lowtide_core.plugins import Registry, call_with, check_arguments
 from lowtide_core.protocol.messages import Details, TaskResult
+from lowtide_core.settings import Arguments
 
 StrategyState: TypeAlias = dict[str, list[float]]
 
@@ -120,12 +121,16 @@ class _Function(Strategy):
 STRATEGIES: Registry[object] = Registry("strategy", "lowtide_coordinator.selection", "STRATEGY", "lowtide.strategies")
 
 
-def load_strategy(name: str) -> Strategy:
-    found = STRATEGIES.load(name)
+def load_strategy(name: str, arguments: Arguments | None = None) -> Strategy:
+    """A class is made with the arguments, and a function is given them after the fleet."""
+    found, arguments = STRATEGIES.load(name), arguments or {}
     if isinstance(found, type) and issubclass(found, Strategy):
-        return found()
+        with refusing_failure(f"The strategy {name} could not be made"):
+            return call_with(found, arguments, "selection.args")
     if isinstance(found, Strategy):
+        require(not arguments, f"The strategy {name} takes no selection.args.")
         return found
     if callable(found) and not isinstance(found, type):
-        return _Function(found)
+        check_arguments(found, arguments, "selection.args", None)
+        return _Function(functools.partial(found, **arguments))
     raise Refused(f"The strategy {name} is neither a function nor a subclass of lowtide.Strategy.")

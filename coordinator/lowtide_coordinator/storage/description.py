@@ -26,6 +26,7 @@ from lowtide_core.settings import as_table
 
 # Time-outs may change when a run is resumed, and data may move, without the experiment becoming another.
 _FREE_TO_CHANGE = ("timing.deadline", "timing.join", "timing.timeout", "data.dir", "notes")
+_FREE_KEYS = ("coefficients", "args", "lora", "optimizer_args")  # tables in which an added key is a difference
 _MOST_GRID_VALUES = 10_000
 
 
@@ -78,7 +79,7 @@ def changed_settings(stored: Description, experiment: dict[str, Any], kind: RunK
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict) and key != "coefficients":
+        if isinstance(value, dict) and key not in _FREE_KEYS:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

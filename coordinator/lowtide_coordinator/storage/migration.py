@@ -62,7 +62,7 @@ def upgrade_blobs(blobs: BlobStore, spec: ModelSpec) -> None:
         if match := re.fullmatch(r"state-(\d+)\.safetensors", key):
             state = format_1.name_tensors(safetensors.numpy.load(cast(bytes, blobs.get(key))), spec)
             model = {tensor.name: state.pop(tensor.name) for tensor in (*spec.parameters, *spec.buffers)}
-            blobs.put(checkpoint_key(int(match[1])), pack_checkpoint(model, state), durable=True)
+            blobs.put(checkpoint_key(int(match[1])), pack_checkpoint({"model": model, "state": state}), durable=True)
 
 
 def with_format_1_scaling(resolved: ResolvedExperiment) -> ResolvedExperiment:

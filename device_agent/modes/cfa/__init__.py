@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 
 from device_agent.modes.base import DeviceMode, TaskOutput
 from device_agent.modes.cfa.inbox import SUBJECT, ConsensusState, Inbox, PeerModel
-from device_agent.runtime.context import DeviceContext, LocalState
+from device_agent.runtime.context import DeviceContext
+from device_agent.runtime.learner import LocalState
 from lowtide_core.errors import require
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import Norms
 from lowtide_core.learning.tensors import average
-from lowtide_core.learning.workloads.base import NOT_A_NUMBER, Context, Metrics, Update, Workload, train_checked
+from lowtide_core.learning.workloads.base import NOT_A_NUMBER, ResolvedWorkload, train_checked
+from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import SEND_MODEL, Request, ScheduleTable, Task
@@ -52,9 +54,7 @@ class ConsensusDevice(DeviceMode):
         if (result := next((result for result in state.journal if result.round == task.round), None)) is None:
             require(not task.scheduled, "it skipped this round while the coordinator was down")
             return TaskOutput(0)
-        standard = {"loss": result.loss, "utility": result.utility, "accuracy": result.accuracy}
-        metrics = {name: value for name, value in standard.items() if value is not None} | dict(result.metrics)
-        return TaskOutput(result.samples, metrics, extra=result.extra)
+        return TaskOutput(result.samples, result.all_metrics, extra=result.extra)
 
     def run_offline(self, table: ScheduleTable, still_offline: Callable[[], bool]) -> Coroutine[None]:
         context, state, config = self.context, self._state, self.context.run.config
@@ -192,15 +192,15 @@ class ConsensusDevice(DeviceMode):
             metrics |= {NOT_A_NUMBER: 1} if NOT_A_NUMBER in scores else {}
         if missed := len(neighbours.senders) - len(peers):
             metrics["neighbours_missed"] = missed
-        return TaskOutput(round(update.weight), metrics, extra=sketch)
+        return TaskOutput(update.weight, metrics, extra=sketch)
 
 
-def _train(workload: Workload, model: Tensors, context: Context) -> tuple[Update, Tensors]:
+def _train(workload: ResolvedWorkload, model: Tensors, context: Context) -> tuple[Update, Tensors]:
     """It returns the state, since it may run in another process."""
     return train_checked(workload, model, context), context.state
 
 
-def _observe(workload: Workload, model: Tensors, round: int, evaluate: bool) -> tuple[Metrics, Metrics, bytes]:
+def _observe(workload: ResolvedWorkload, model: Tensors, round: int, evaluate: bool) -> tuple[Metrics, Metrics, bytes]:
     context, sketch = workload.context(round), consensus.sketch(model, workload.spec, workload.config.seed)
     scores = (workload.evaluate(model, context), workload.validate(model, context)) if evaluate else ({}, {})
     return *scores, sketch

@@ -7,7 +7,8 @@ from dataclasses import replace
 from device_agent.modes.base import DeviceMode, TaskOutput
 from device_agent.modes.fa import train
 from device_agent.modes.split.cut_selection import CutDecision, choose_cut
-from device_agent.runtime.context import DeviceContext, LocalState, PartialWork
+from device_agent.runtime.context import DeviceContext, PartialWork
+from device_agent.runtime.learner import LocalState
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.split import protocol
 from lowtide_core.learning.split.costs import count_batches
@@ -46,7 +47,7 @@ class SplitDevice(DeviceMode):
         self._waited_s = 0.0
         if cut.last:
             index = context.run.device_index
-            call = functools.partial(train, context.workload, context.codec, task, index, head, state)
+            call = functools.partial(train, context.learner, task, index, head, state)
             work = compute(call, seconds=decision.cost.seconds, portable=True)
         else:  # its size has another name, so that no meter takes it for the whole model's
             work = self._train_head(round, decision, head, state)

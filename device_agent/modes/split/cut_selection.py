@@ -17,7 +17,7 @@ from lowtide_core.learning.split.costs import CutCost, whole_cost
 from lowtide_core.learning.split.cut import Cut
 from lowtide_core.learning.split.policies import Choice
 from lowtide_core.learning.split.protocol import CutPolicy, ServerCosts, SplitConfig
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.runtime.coroutines import Coroutine, compute
 from lowtide_profiles.cuts import head_cost
 

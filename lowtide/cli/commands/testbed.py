@@ -66,6 +66,8 @@ def enroll(
     data: Annotated[str | None, option("PATH", "On the device: its own examples, or the data set.")] = None,
     model: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own model.")] = None,
     environment: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own environment.")] = None,
+    workload: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own workload.")] = None,
+    algorithm: Annotated[str | None, option("FILE.py:NAME", "On the device: the run's own algorithm.")] = None,
     production: Annotated[str | None, option("FILE", "A trace of on-site power, to copy in.")] = None,
     demand_response: Annotated[str | None, option("FILE", "A schedule of reductions, to copy in.")] = None,
     share_details: Annotated[bool | None, _switch("share-details", "Send joules, grid, hours and the like.")] = None,

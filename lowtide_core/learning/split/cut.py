@@ -7,7 +7,7 @@ from typing import Protocol
 
 from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.learning.tensors import ModelSpec
-from lowtide_core.learning.workloads.base import Context, Metrics
+from lowtide_core.learning.workloads.interface import Context, Metrics
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Blob
 

@@ -16,7 +16,8 @@ from typing import Literal, TypeAlias
 from lowtide_core.errors import require
 from lowtide_core.learning.split.costs import ServerCost
 from lowtide_core.learning.split.cut import Cut
-from lowtide_core.learning.workloads.base import FINAL_LOSS, Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.records import Blob, Malformed
 
 COSTS, HEAD, BATCH, FINISH = "costs", "head", "batch", "finish"

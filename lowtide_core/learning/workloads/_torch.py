@@ -13,7 +13,8 @@ from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
-from lowtide_core.learning.workloads.base import Context, Workload
+from lowtide_core.learning.workloads.base import ResolvedWorkload
+from lowtide_core.learning.workloads.interface import Context
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.runtime.policy import RunPolicy
 
@@ -44,7 +45,7 @@ def forget_models() -> None:
 
 
 @dataclass(frozen=True)
-class TorchWorkload(Workload):
+class TorchWorkload(ResolvedWorkload):
     """A workload on a torch module. It imports torch inside its methods, so that a waiting device never loads it."""
 
     config: TaskConfig

@@ -1,63 +1,32 @@
-"""The interface of a workload, and the optional ones that some modes need."""
+"""A workload as the engine uses it, and the optional interfaces that some modes need."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
-import numpy as np
-
-from lowtide_core import seeds
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec, is_finite
+from lowtide_core.learning.workloads.interface import Context, Update, Workload
 from lowtide_core.processes.watchdog import during
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Blob
 
 T = TypeVar("T")
 
-# Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
-Metrics: TypeAlias = dict[str, float]
 FINAL_LOSS = "final_loss"  # toward the end of a training; the screen for outliers compares it with `chance_loss`
+STEPS_LENGTH = "steps_length"  # see LocalSteps; the screen expects a longer training to go further
+LOCAL = "local_"  # begins the names of a device's metrics from `evaluate_locally`
 NOT_A_NUMBER = "not_a_number"  # a metric in place of the accuracy, where the model gave NaN for scores
 
 DIVERGED = "training diverged; a lower training.learning_rate may cure that, unless the data is badly scaled"
 
 
-@dataclass(frozen=True)
-class Context:
-    """Who is computing, and in which round."""
-
-    seed: int
-    devices: int
-    round: int = 0
-    device: int | None = None  # its index; None on the coordinator
-    state: Tensors = field(default_factory=dict)  # change it in place: it lasts across rounds and restarts
-
-    @functools.cached_property
-    def rng(self) -> np.random.Generator:
-        return self.stream("workload")
-
-    def stream(self, purpose: str) -> np.random.Generator:
-        """A generator that depends only on the seed, the purpose, the round and the device."""
-        return seeds.stream(self.seed, purpose, self.round, -1 if self.device is None else self.device)
-
-
-@dataclass(frozen=True)
-class Update:
-    """The result of one training."""
-
-    tensors: Tensors  # the trained model
-    weight: float  # in the average: usually the number of samples
-    metrics: Metrics = field(default_factory=dict)
-
-
-class Workload(ABC):
-    """What the devices learn: a model as named tensors, and how to train and evaluate it.
+class ResolvedWorkload(Workload):
+    """A workload with the run's settings and its model's layout.
 
     It is small and picklable, caches what it loads in the process, and gives the same results every time. Every
     method but `work_size` may be slow, so state machines call them through `compute`.
@@ -71,23 +40,9 @@ class Workload(ABC):
         """The training loss of a model that guesses. Infinite if there is no such figure."""
         return math.inf
 
-    @abstractmethod
-    def initial(self, context: Context) -> Tensors: ...
-
-    @abstractmethod
-    def train(self, model: Tensors, context: Context) -> Update: ...
-
-    def evaluate(self, model: Tensors, context: Context) -> Metrics:
-        """On the test set. Empty if there is none."""
-        return {}
-
-    def validate(self, model: Tensors, context: Context) -> Metrics:
-        """On the validation set. Empty if there is none."""
-        return {}
-
-    def probe(self, model: Tensors, context: Context) -> Metrics:
-        """On the device's own training data."""
-        return {}
+    def why_no_steps(self) -> str:
+        """Why its training does not fill in `context.steps`, and the cure. Empty if it does."""
+        return "this workload does not report its steps. Choose another algorithm."
 
     def prepare(self, device_index: int) -> int:
         """Loads a device's data and counts its samples. Raises Refused, or DataUnavailable if it may be sent."""
@@ -103,7 +58,7 @@ class Workload(ABC):
             return replace(size, macs=spec.format_1_macs or spec.macs, format_1=True)
         return replace(size, step=replace(spec.step, update_macs=spec.step.update_macs * training.update_macs))
 
-    def warm_up(self) -> None:  # noqa: B027
+    def warm_up(self) -> None:
         """Imports and builds all that training needs, so that no meter counts that as training."""
 
     def export(self, model: Tensors) -> Tensors:
@@ -123,7 +78,7 @@ class Workload(ABC):
     def provide(self, interface: type[T]) -> T:
         """The same, for a mode that cannot work without it."""
         if (provided := self.optional(interface)) is None:
-            raise Refused(f"The workload {self.config.workload} cannot run in this mode. Choose another mode.")
+            raise Refused(f"A {self.config.kind} workload cannot run in this mode. Choose fa-d, fa or cfa.")
         return provided
 
 
@@ -134,7 +89,7 @@ class SendsPartitions(ABC):
     def export_partition(self, device_index: int) -> Blob: ...
 
     @abstractmethod
-    def with_partition(self, partition: Blob) -> Workload:
+    def with_partition(self, partition: Blob) -> ResolvedWorkload:
         """The same workload for one device, on data that was sent to it. Raises Malformed."""
 
 
@@ -176,7 +131,7 @@ class PoolsData(ABC):
         """The server's round of training, on each device's latest upload, in device order."""
 
 
-def train_checked(workload: Workload, model: Tensors, context: Context) -> Update:
+def train_checked(workload: ResolvedWorkload, model: Tensors, context: Context) -> Update:
     with during(f"training on device {context.device} in round {context.round + 1}"):
         update = workload.train(model, context)
     require(is_finite(update.tensors), DIVERGED)

@@ -15,7 +15,8 @@ from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig, Training
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
 from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
-from lowtide_core.learning.workloads.base import FINAL_LOSS, Context, Metrics, PoolsData, SendsPartitions, Update
+from lowtide_core.learning.workloads.base import FINAL_LOSS, PoolsData, SendsPartitions
+from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.policy import RunPolicy

@@ -22,7 +22,8 @@ from lowtide_core.learning.settings import Reinforcement, TaskConfig
 from lowtide_core.learning.tensors import join_groups, split_groups
 from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
 from lowtide_core.learning.workloads._transitions import Transitions
-from lowtide_core.learning.workloads.base import CollectsData, Context, Metrics, PoolsData, Update
+from lowtide_core.learning.workloads.base import CollectsData, PoolsData
+from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays
 from lowtide_core.protocol.records import Blob
 from lowtide_core.runtime.policy import RunPolicy

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from lowtide_core.errors import Failed, Refused
-from lowtide_core.learning.workloads.base import Update
+from lowtide_core.learning.workloads.interface import Update
 from tests.support import read_csv, run_tiny
 from tests.support.simulation import DEVICES, Marking, World
 

@@ -3,7 +3,7 @@ import pytest
 
 import lowtide
 from lowtide_core.data.datasets import DATASETS
-from lowtide_core.learning.workloads.base import Update
+from lowtide_core.learning.workloads.interface import Update
 from lowtide_core.protocol.topics import COORDINATOR
 from tests.support import run_tiny
 from tests.support.simulation import DEVICES, Marking, World

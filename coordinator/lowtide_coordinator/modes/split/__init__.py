@@ -11,19 +11,19 @@ from lowtide_coordinator.aggregation.global_model import ModelVersion
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.modes._synchronous import Outcome
 from lowtide_coordinator.modes.base import Round, ServerContext, Transfer
-from lowtide_coordinator.modes.fa_d import DeepSleepAveraging
+from lowtide_coordinator.modes.fa_d import DeepSleepAveraging, update_of
 from lowtide_coordinator.modes.split.config import split_config
 from lowtide_coordinator.modes.split.costs import CutCosts
 from lowtide_coordinator.modes.split.server import TailServer
 from lowtide_coordinator.rounds.dispatcher import TaskSpec
 from lowtide_core.accounting.cost import Cost
+from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
 from lowtide_core.learning.split import protocol
 from lowtide_core.learning.split.costs import ServerCost, bytes_down, bytes_up
 from lowtide_core.learning.split.cut import Cut
 from lowtide_core.learning.split.protocol import SplitConfig
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.interface import Metrics, Update
 from lowtide_core.protocol import records
-from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import TRAIN, Request, Task, TaskResult
 from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.coroutines import Coroutine
@@ -51,6 +51,10 @@ class SplitLearning(DeepSleepAveraging):
         return records.pack(split_config(resolved))
 
     @classmethod
+    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+        return "a device there has only a part of the model" * bool(algorithm.acts_on_devices or algorithm.personal)
+
+    @classmethod
     def describe(cls, resolved: ResolvedExperiment) -> dict[str, Any]:
         costs = CutCosts(resolved)
         return {"samples": costs.typical_samples, "cuts": [asdict(cost) for cost in costs.typical()]}
@@ -62,7 +66,7 @@ class SplitLearning(DeepSleepAveraging):
     def answer(self, device_index: int, request: Request, body: Coroutine[Blob]) -> Coroutine[Blob]:
         return self._server.answer(device_index, request, body)
 
-    def unpack(self, device_index: int, base: ModelVersion, result: TaskResult, payload: Blob) -> Tensors:
+    def unpack(self, device_index: int, base: ModelVersion, result: TaskResult, payload: Blob) -> Update:
         cut = self._cut_of(result)
         codec = cut.codec(self.resolved.codec)
         received = codec.unpack_model(self._server.head(base.round, cut))
@@ -70,7 +74,7 @@ class SplitLearning(DeepSleepAveraging):
         # What compression did to the head on its way down is not the device's work.
         names = [tensor.name for tensor in codec.spec.parameters if tensor.name in head]
         head |= {name: head[name] + (base.tensors[name] - received[name]) for name in names}
-        return head | self._server.trained_tail(base.round, device_index, cut)
+        return update_of(device_index, result, head | self._server.trained_tail(base.round, device_index, cut))
 
     def conclude(
         self, round: Round, specs: Mapping[int, TaskSpec], results: Mapping[int, TaskResult]

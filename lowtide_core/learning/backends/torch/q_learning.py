@@ -13,7 +13,7 @@ from lowtide_core.learning.backends.torch.model import TorchModel, as_inputs
 from lowtide_core.learning.backends.torch.trainer import LocalOptimizer
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._transitions import Transitions
-from lowtide_core.learning.workloads.base import Metrics
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.processes.watchdog import made_progress
 from lowtide_core.protocol.arrays import Tensors
 

@@ -12,7 +12,8 @@ from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, as_inputs
 from lowtide_core.learning.settings import Training
-from lowtide_core.learning.workloads.base import FINAL_LOSS, NOT_A_NUMBER, Metrics
+from lowtide_core.learning.workloads.base import FINAL_LOSS, NOT_A_NUMBER
+from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.processes.watchdog import made_progress
 
 Batch = tuple[torch.Tensor, torch.Tensor]

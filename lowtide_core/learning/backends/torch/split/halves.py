@@ -21,7 +21,7 @@ from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.backends.torch.split.cut_points import halves
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.split.cut import Cut
-from lowtide_core.learning.workloads.base import Context, Metrics
+from lowtide_core.learning.workloads.interface import Context, Metrics
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Blob, Malformed
 

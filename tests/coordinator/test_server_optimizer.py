@@ -3,11 +3,10 @@ import pytest
 import safetensors.numpy
 import torch
 
+from lowtide_coordinator.aggregation.optimizer import Aggregation, ServerOptimizer
 from lowtide_core.errors import Refused
-from lowtide_core.learning.algorithms.base import AggregationContext
-from lowtide_core.learning.algorithms.fedavg import Aggregation, FedAvg
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec, average
-from lowtide_core.learning.workloads.base import Update
+from lowtide_core.learning.workloads.interface import Update
 from tests.support.simulation import World, model_hash
 
 
@@ -18,8 +17,8 @@ def model(weights, variance=1.0, batches=0):
 def aggregate(settings, current, updates, sent=None, state=None):
     tensors = TensorSpec.all_of(current)
     spec, state = ModelSpec(tensors[:1], tensors[1:]), {} if state is None else state
-    context = AggregationContext(0, len(updates), state=state, spec=spec, sent=sent or current)
-    return FedAvg(settings).aggregate(current, updates, context)
+    merged = average((update.tensors, update.weight) for update in updates)
+    return ServerOptimizer(settings).step(current, sent or current, merged, state, spec)
 
 
 def history(settings, changes, start=0.0):
@@ -29,7 +28,7 @@ def history(settings, changes, start=0.0):
         trained = model(current["weights"] + change, variance=0.1**round, batches=round)
         current = aggregate(settings, current, [Update(trained, 1)], state=state)
         state = safetensors.numpy.load(safetensors.numpy.save(state))
-        yield current, FedAvg(settings).output(current, state)
+        yield current, ServerOptimizer(settings).output(current, state)
 
 
 def weights(settings, changes):

@@ -1,0 +1,59 @@
+"""A device's training: the workload inside the algorithm, and the state that each keeps."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from lowtide_core.compression.update_codec import UpdateCodec
+from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
+from lowtide_core.learning.workloads.base import LOCAL, STEPS_LENGTH, ResolvedWorkload, train_checked
+from lowtide_core.learning.workloads.interface import Update
+from lowtide_core.protocol.arrays import Tensors
+
+# What a device keeps from round to round, by owner: "workload", "algorithm", "personal" (the model's tensors that
+# never travel), "residual" (the codec's), and the mode's own.
+LocalState: TypeAlias = defaultdict[str, Tensors]
+
+
+@dataclass(frozen=True)
+class Learner:
+    """All that a device trains with. It is small and picklable, so a replay can train in another process."""
+
+    workload: ResolvedWorkload
+    codec: UpdateCodec
+    algorithm: ResolvedAlgorithm = field(default_factory=ResolvedAlgorithm)
+
+    def completed(self, shared: Tensors, state: LocalState) -> Tensors:
+        """With the tensors that the device keeps for itself."""
+        if not self.algorithm.personal:
+            return shared
+        return (state["personal"] or self.workload.initial(self.workload.context())) | shared
+
+    def train(self, model: Tensors, extras: Tensors, round: int, index: int, state: LocalState) -> Update:
+        """`model` and the Update hold the shared tensors alone."""
+        workload, algorithm = self.workload, self.algorithm
+        context = workload.context(round, index, state["workload"])
+
+        def train(shared: Tensors) -> Update:
+            update = train_checked(workload, self.completed(shared, state), context)
+            if not algorithm.personal:
+                return update
+            state["personal"] = {name: update.tensors[name] for name in algorithm.personal}
+            scores = workload.evaluate_locally(update.tensors, context)
+            metrics = update.metrics | {LOCAL + name: value for name, value in scores.items() if name != "samples"}
+            return replace(update, tensors=algorithm.shared(update.tensors), metrics=metrics)
+
+        update = algorithm.local(model, extras, train, replace(context, state=state["algorithm"]), workload.spec)
+        if context.steps.count and (algorithm.acts_on_devices or workload.config.workload.name):
+            update = replace(update, metrics=update.metrics | {STEPS_LENGTH: context.steps.length})
+        return update
+
+
+def settle_algorithm_state(state: LocalState, merged_in: int, round: int) -> None:
+    """Before a training: undoes the last one's change to the algorithm's state, unless its update was merged."""
+    if int(state["unconfirmed"].get("round", merged_in)) == merged_in:
+        state["confirmed"] = state["algorithm"]
+    state["algorithm"] = {name: tensor.copy() for name, tensor in state["confirmed"].items()}
+    state["unconfirmed"] = {"round": np.array(round)}

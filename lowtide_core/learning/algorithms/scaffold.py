@@ -1,0 +1,52 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lowtide_core.errors import require
+from lowtide_core.learning.algorithms.base import AlgorithmContext, Train
+from lowtide_core.learning.algorithms.fedavg import FedAvg
+from lowtide_core.learning.tensors import join_groups, split_groups
+from lowtide_core.learning.workloads.interface import Update
+from lowtide_core.protocol.arrays import Tensors
+
+
+class Scaffold(FedAvg):
+    """SCAFFOLD (Karimireddy et al., arXiv 1910.06378), Algorithm 1 with option II.
+
+    Each step's gradient is corrected by c - c_i: the fleet's mean gradient less the device's own, as last seen. The
+    paper weighs all devices alike. Here c is weighted as the models are, so that the optimum is FedAvg's objective's.
+    """
+
+    needs_steps = True
+
+    def broadcast(self, model: Tensors, context: AlgorithmContext) -> Tensors:
+        state = split_groups(context.state)
+        if not state["sum"]:
+            return {name: np.zeros_like(model[name]) for name in context.parameters}
+        weights = state["devices"]["weights"]  # a device that has yet to train has c_i = 0, and a typical weight
+        total = float(context.devices * weights[weights > 0].mean())
+        return {name: (state["sum"][name] / total).astype(model[name].dtype) for name in context.parameters}
+
+    def local(self, model: Tensors, extras: Tensors, train: Train, context: AlgorithmContext) -> Update:
+        state, steps = split_groups(context.state), context.steps
+        old, old_weight = state["c"] or dict.fromkeys(extras, np.zeros((), "f2")), float(state["last"].get("weight", 0))
+        steps.correction = {name: c - old[name] for name, c in extras.items()}
+        update = train(model)
+        require(steps.corrected, "SCAFFOLD needs the workload to apply the gradients that context.step returns.")
+        new = {name: (model[name] - update.tensors[name]) / steps.length - steps.correction[name] for name in extras}
+        context.state.update(join_groups({"c": new, "last": {"weight": np.array(update.weight)}}))
+        # The change of weight times c_i, over the weight, so that it stays of a gradient's size.
+        return replace(update, extras={name: new[name] - old_weight / update.weight * old[name] for name in new})
+
+    def aggregate(self, model: Tensors, updates: Sequence[Update], context: AlgorithmContext) -> Tensors:
+        weights = context.state.setdefault("devices/weights", np.zeros(context.devices))
+        for update in updates:
+            weights[update.device] = update.weight
+            for name in context.parameters:
+                change = np.multiply(update.extras[name], update.weight, dtype=np.float64)
+                context.state[f"sum/{name}"] = context.state.get(f"sum/{name}", 0) + change
+        return super().aggregate(model, updates, context)
+
+
+ALGORITHM = Scaffold

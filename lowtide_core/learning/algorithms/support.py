@@ -1,0 +1,172 @@
+"""An algorithm as the engine calls it: loaded by name, with its results checked."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from lowtide_core.data.datasets import CUSTOM
+from lowtide_core.errors import Refused, refusing_failure, require
+from lowtide_core.learning import user_code
+from lowtide_core.learning.algorithms import ALGORITHMS, AlgorithmSettings
+from lowtide_core.learning.algorithms.base import Algorithm, AlgorithmContext, Train
+from lowtide_core.learning.tensors import ModelSpec, is_finite
+from lowtide_core.learning.workloads.base import ResolvedWorkload
+from lowtide_core.learning.workloads.interface import Context, Update
+from lowtide_core.plugins import call_with
+from lowtide_core.protocol.arrays import Tensors, pack_arrays
+from lowtide_core.settings import parse_table
+
+_load = functools.cache(ALGORITHMS.load)  # so that a file that is edited during a run has no effect
+
+
+@dataclass(frozen=True)
+class ResolvedAlgorithm:
+    """The run's algorithm, and what the coordinator found out about it. It is small and picklable, and travels."""
+
+    settings: AlgorithmSettings = field(default_factory=AlgorithmSettings)
+    personal: tuple[str, ...] = ()
+    acts_on_devices: bool = False  # whether it has a `local` or a `broadcast` of its own
+    extras_bytes: tuple[int, ...] = ()  # down and up, in a trial; empty unless it acts on devices
+
+    @classmethod
+    def build(cls, settings: AlgorithmSettings, workload: ResolvedWorkload, per_round: int) -> Self:
+        """On the coordinator. Raises Refused if it cannot work with this workload."""
+        _load.cache_clear()
+        built, context = cls(settings), workload.context()
+        if settings == AlgorithmSettings():
+            return built
+        model = workload.initial(context)
+        with built._calling("personal", context, workload.spec) as (algorithm, own):
+            algorithm.check(per_round)
+            personal = set(algorithm.personal(dict(model), own))
+        for name in sorted(personal - model.keys()):
+            raise Refused(f"The algorithm keeps '{name}' on the devices, and the model has no such tensor.")
+        require(len(personal) < len(model), "The algorithm keeps every tensor on the devices, so nothing is shared.")
+        if algorithm.needs_steps and (reason := workload.why_no_steps()):
+            raise Refused(f"The algorithm {built.label} works on the steps of SGD, but {reason}")
+        kind = type(algorithm)
+        acts = kind.local is not Algorithm.local or kind.broadcast is not Algorithm.broadcast
+        built = replace(built, personal=tuple(name for name in model if name in personal), acts_on_devices=acts)
+        return replace(built, extras_bytes=built._try_extras(built.shared(model), workload)) if acts else built
+
+    @property
+    def label(self) -> str:
+        return self.settings.name if self.is_built_in else self.settings.name.replace("\\", "/").rpartition("/")[2]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.settings.name in ALGORITHMS.built_in()
+
+    def public(self) -> Self:
+        """As it is sent to devices: with no name that could load code, and no more than they need."""
+        if not self.acts_on_devices:
+            return replace(self, settings=AlgorithmSettings())
+        return self if self.is_built_in else replace(self, settings=replace(self.settings, name=CUSTOM))
+
+    def with_own_file(self, own: str | None) -> Self:
+        if self.is_built_in:
+            return self
+        require(own, "The run has an algorithm of its own. Start the agent with --algorithm FILE.py:NAME.")
+        _load.cache_clear()
+        opened = replace(self, settings=replace(self.settings, name=str(own)))
+        opened._instance()
+        return opened
+
+    def shared(self, model: Tensors) -> Tensors:
+        return {name: tensor for name, tensor in model.items() if name not in self.personal}
+
+    def shared_spec(self, spec: ModelSpec) -> ModelSpec:
+        if not self.personal:
+            return spec
+        parameters, buffers = (
+            tuple(t for t in part if t.name not in self.personal) for part in (spec.parameters, spec.buffers)
+        )
+        return replace(spec, parameters=parameters, buffers=buffers)
+
+    def broadcast(self, model: Tensors, context: Context, spec: ModelSpec) -> Tensors:
+        if not self.acts_on_devices:
+            return {}
+        with self._calling("broadcast", context, spec) as (algorithm, own):
+            return user_code.as_tensors(algorithm.broadcast(self._own(model), own), "The extras from broadcast")
+
+    def local(self, model: Tensors, extras: Tensors, train: Train, context: Context, spec: ModelSpec) -> Update:
+        if not self.acts_on_devices:
+            return train(model)
+
+        def checked(start: Tensors) -> Update:
+            update = train(user_code.as_model(start, model, "The model given to train"))
+            require(context.steps.count or not algorithm.needs_steps, "The workload did not call context.step.")
+            return update
+
+        with self._calling("local", context, spec) as (algorithm, own):
+            update = user_code.as_update(
+                algorithm.local(self._own(model), self._own(extras), checked, own), model, "local"
+            )
+        require(is_finite(update.tensors) and is_finite(update.extras), f"{self._what('local')} gave NaN or infinity.")
+        return update
+
+    def aggregate(self, model: Tensors, updates: Sequence[Update], context: Context, spec: ModelSpec) -> Tensors:
+        with self._calling("aggregate", context, spec) as (algorithm, own):
+            merged = algorithm.aggregate(self._own(model), updates, own)
+        if self.settings == AlgorithmSettings():  # the mean has the right form already, and a copy could be large
+            return merged
+        merged = user_code.as_model(merged, model, "The model from aggregate")
+        require(is_finite(merged), f"{self._what('aggregate')} gave NaN or infinity, from finite updates.")
+        return merged
+
+    def _own(self, tensors: Tensors) -> Tensors:
+        """Users' code may change its arguments in place."""
+        return tensors if self.is_built_in else {name: tensor.copy() for name, tensor in tensors.items()}
+
+    def _what(self, method: str) -> str:
+        return f"The algorithm's {method}"
+
+    def _instance(self) -> Algorithm:
+        kind = _load(self.settings.name)
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise Refused(f"The algorithm {self.label} is not a subclass of lowtide.Algorithm.")
+        if self.is_built_in and hasattr(kind, "__dataclass_fields__"):
+            return parse_table(self.settings.args, kind, "algorithm.args: ")
+        with refusing_failure(f"The algorithm {self.label} could not be made"):
+            return call_with(kind, self.settings.args, "algorithm.args")
+
+    @contextlib.contextmanager
+    def _calling(self, method: str, context: Context, spec: ModelSpec) -> Iterator[tuple[Algorithm, AlgorithmContext]]:
+        names = tuple(tensor.name for tensor in self.shared_spec(spec).parameters)
+        where = context.seed, context.devices, context.round, context.device
+        own = AlgorithmContext(*where, context.state, context.data, context.steps, parameters=names)
+        if self.is_built_in:
+            yield self._instance(), own
+        else:
+            with user_code.running(self._what(method), context):
+                before = _attributes(algorithm := self._instance())
+                yield algorithm, own
+            for name, _ in sorted(_attributes(algorithm) - before):
+                raise Refused(
+                    f"{self._what(method)} changes self.{name}, which would not outlast the call. Keep it in "
+                    "context.state, which survives a crash."
+                )
+        user_code.settle_state(context)
+
+    def _try_extras(self, model: Tensors, workload: ResolvedWorkload) -> tuple[int, int]:
+        """Their sizes in round 0, with a training that changes nothing. If that fails, each is taken for a model."""
+        on_device = workload.context(0, 0)
+
+        def train(start: Tensors) -> Update:
+            on_device.step(start, 1.0)
+            return Update(start, 1)
+
+        down = self.broadcast(model, workload.context(), workload.spec)
+        try:
+            up = self.local(model, down, train, on_device, workload.spec).extras
+        except Refused as error:
+            if error.__cause__ is None:  # it broke a rule, and did not merely miss what a real training gives
+                raise
+            up = model
+        return len(pack_arrays(down)), len(pack_arrays(up))
+
+
+def _attributes(algorithm: Algorithm) -> set[tuple[str, str]]:
+    return {(name, repr(value)) for name, value in vars(algorithm).items()}
