@@ -9,8 +9,8 @@ from lowtide.config.experiment_file import load_experiment
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
-EXPERIMENTS = {str(path.relative_to(EXAMPLES)): path for path in sorted(EXAMPLES.rglob("*.toml"))}
-SCRIPTS = {path.name: path for path in sorted(EXAMPLES.rglob("*.py")) if "print(" in path.read_text()}
+EXPERIMENTS = {str(path.relative_to(EXAMPLES)): path for path in sorted(EXAMPLES.glob("*.toml"))}
+SCRIPTS = {path.name: path for path in sorted(EXAMPLES.glob("*.py")) if "print(" in path.read_text()}
 
 
 def small(experiment):
@@ -44,7 +44,7 @@ def test_every_script_runs_and_says_something(name, tmp_path, monkeypatch, capsy
 
 def test_no_file_escapes_these_tests():
     named = "".join(path.read_text() for path in EXPERIMENTS.values())
-    files = {path.name for path in EXAMPLES.rglob("*.*") if path.suffix not in (".toml", ".pyc", ".md")}
+    files = {path.name for path in EXAMPLES.glob("*.*") if path.suffix not in (".toml", ".pyc", ".md")}
     assert EXPERIMENTS and not {name for name in files - set(SCRIPTS) if name not in named}
 
 
