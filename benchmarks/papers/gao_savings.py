@@ -24,7 +24,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/gao-savings"))
     options = parser.parse_args()
-    nsw, *states = (f"{grid}#forecast=actual" for grid in (options.nsw, *options.states))
+    # Typical hours are their own forecast.
+    nsw, *states = (grid if grid in STATES else f"{grid}#forecast=actual" for grid in (options.nsw, *options.states))
     fashion, cifar = "gao-fashion-mnist-2", "gao-cifar100-20"
     scenarios = {
         **{f"{n}% by day": (fashion, {"fleet.daytime_share": n / 100}) for n in (10, 20, 30, 40)},

@@ -22,6 +22,8 @@ _SUSPECT_FACTOR = 2.0  # with other evidence against its device
 _BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
 _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has been heard from
 
+OWN_WORKLOAD_SLACK = 4.0  # times the factors for parameters, which were measured on neural networks alone
+
 _FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
 _NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.05  # times the loss of guessing, and times the others'
@@ -106,9 +108,10 @@ class Limits:
     scale: float  # the model's own size, by this measure
     alone: float = math.inf  # the usual size, where there is no other device to go by
     suspects: Collection[int] = ()  # devices with other evidence against them
+    slack: float = 1.0
 
     def factor_for(self, device: int) -> float:
-        return _SUSPECT_FACTOR if device in self.suspects else self.factor
+        return self.slack * (_SUSPECT_FACTOR if device in self.suspects else self.factor)
 
 
 @dataclass
@@ -172,7 +175,12 @@ class Screen:
     left_out: tuple[int, ...] = ()  # the devices whose latest update was
 
     def judge(
-        self, updates: Sequence[MeasuredUpdate], model_norm: float, most_samples: float, chance_loss: float
+        self,
+        updates: Sequence[MeasuredUpdate],
+        model_norm: float,
+        most_samples: float,
+        chance_loss: float,
+        slack: float = 1.0,
     ) -> dict[int, str]:
         """The devices whose updates are to be left out, and why. `chance_loss` is that of a model that guesses."""
         sizes = [Size(u.device, u.norms.parameters, u.samples, u.final_loss) for u in updates]
@@ -185,7 +193,7 @@ class Screen:
 
         sizes = [size for size in sizes if size.device not in faults]
         suspects = {size.device for size in sizes if self._is_suspect(size, sizes, model_norm, chance_loss)}
-        limits = Limits(_FACTOR, model_norm, model_norm * _ALONE_FACTOR / _FACTOR, suspects)
+        limits = Limits(_FACTOR, model_norm, model_norm * _ALONE_FACTOR / _FACTOR, suspects, slack)
         for device, ratio in self.parameters.far_out(sizes, limits).items():
             faults[device] = f"it is {_times(ratio)} the usual size. {_CURE}"
         self.left_out = tuple(sorted(set(self.left_out).difference(u.device for u in updates).union(faults)))

@@ -124,7 +124,7 @@ def marking_experiment(mode, strategy, extra=()):
         resolved,
         workload=Marking(resolved.workload.config, model_spec),
         config=replace(resolved.config, model_spec=model_spec),
-        codec=UpdateCodec(model_spec, resolved.config.compression, 0),
+        codec=UpdateCodec(model_spec, resolved.config.compression, 0, resolved.algorithm.extras_bytes),
     )
     resolved = replace(resolved, config=replace(resolved.config, mode_settings=resolved.mode.settings(resolved)))
     return resolved, describe(resolved), build_fleet(replace(resolved, policy=REPLAY))
