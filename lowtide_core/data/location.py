@@ -1,9 +1,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import CUSTOM, DATASETS, Dataset, DatasetLoader, DataUnavailable, Examples, Shape
+from lowtide_core.data.examples import Input
 from lowtide_core.data.readers.arrays import read_npz
 from lowtide_core.data.readers.function import call, takes
 from lowtide_core.data.readers.images import is_image, read_images
@@ -36,42 +39,58 @@ class DataLocation:
             raise DataUnavailable("The run has data of its own, and this device was given none. Give it a data folder.")
         return DATASETS.load(f"{self.name}:load" if self.name.endswith(".py") else self.name)
 
-    def open(self, shape: Shape) -> Dataset:
+    def open(self, data: Data) -> Dataset:
         """As it is stored, except that images are scaled to a shape that is not empty."""
         if (path := self.path) is not None:
             if not path.exists():
                 raise DataUnavailable(f"There is no file or folder {path}.")
             if not path.is_dir():
-                return read_npz(path)
+                return read_npz(path, data.task)
             files = [entry for entry in datasets_in(path) if entry.is_file()]
             require(
                 len(files) <= 1,
                 f'{path} holds several .npz files. Name one, or set data.partition = "local" if each is a device\'s.',
             )
-            return read_npz(files[0]) if files else read_images(path, shape or None)
+            return read_npz(files[0], data.task) if files else read_images(path, data.shape or None)
         provider = self.provider()
         if isinstance(provider, DatasetLoader):
             return provider.load(None if self.dir is None else Path(self.dir))
         if not callable(provider):
             raise Refused(f"The data set {self.name} is a {type(provider).__name__}, not a function.")
-        return call(provider, self.name, stage=self.stage, device=self.device)
+        return call(provider, self.name, data.task, stage=self.stage, device=self.device)
 
     def open_as(self, data: Data) -> Dataset:
         """In the shape and with the class numbers that the whole run has agreed on."""
-        dataset = self.open(data.shape)
+        task = data.task or "classification"
+        dataset = self.open(replace(data, task=task))
+        info = dataset.info
+        require(info.task == task, f"{self.name} has labels for {info.task}, but the run's data.task is {task}.")
         classes = len(data.class_names) or data.classes or dataset.classes
         if dataset.names:
             dataset = dataset.renumbered(renumbering(dataset.names, data.class_names, self.name), classes)
-        highest = max(int(split.labels.max()) for split in (dataset.train, dataset.test) if split)
-        require(
-            highest < classes,
-            f"{self.name} has the label {highest}, but the run has {classes} classes, from 0. Raise data.classes.",
-        )
-        shape = data.shape or dataset.info.shape
-        return replace(dataset, classes=classes).changed(lambda examples: self._shaped(examples, shape))
+        if task == "regression":
+            require(info.classes == classes, f"{self.name} has {info.classes} targets, but the run has {classes}.")
+        else:
+            highest = max(int(split.labels.max()) for split in (dataset.train, dataset.test) if split)
+            require(
+                highest < classes,
+                f"{self.name} has the label {highest}, but the run has {classes} classes, from 0. Raise data.classes.",
+            )
+        expected = data.inputs or ((Input("", data.shape),) if data.shape else info.inputs)
+        return replace(dataset, classes=classes).changed(lambda examples: self._fitted(examples, expected))
 
-    def _shaped(self, examples: Examples, shape: Shape) -> Examples:
-        inputs, own = examples.inputs, examples.inputs.shape[1:]
+    def _fitted(self, examples: Examples, expected: tuple[Input, ...]) -> Examples:
+        own, names = examples.named_inputs, [each.name for each in expected]
+        require(
+            set(own) == set(names),
+            f"{self.name} has the inputs {', '.join(own) or '(one array)'}, "
+            f"but the run has {', '.join(names) or 'one array'}.",
+        )
+        inputs = {each.name: self._shaped(own[each.name], each.shape) for each in expected}
+        return replace(examples, inputs=inputs.get("", inputs))
+
+    def _shaped(self, inputs: NDArray[Any], shape: Shape) -> NDArray[Any]:
+        own = inputs.shape[1:]
         if own != shape and len(own) == 3 and (own[2], *own[:2]) == shape:
             inputs = inputs.transpose(0, 3, 1, 2)
         elif own != shape:
@@ -80,8 +99,8 @@ class DataLocation:
                 or own == (int(np.prod(shape)),),
                 f"{self.name} has samples of shape {own}, but the run's have the shape {shape}.",
             )
-            inputs = inputs.reshape(-1, *shape)
-        return Examples(np.ascontiguousarray(inputs), examples.labels)
+            inputs = inputs.reshape(len(inputs), *shape)
+        return np.ascontiguousarray(inputs)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -34,7 +33,7 @@ class Partitions:
         """With `local` data there is no one training set, and it counts as empty."""
         data = self.data
         if data.partition == "local":
-            return DatasetInfo(data.shape, len(data.class_names) or data.classes or 0, 0)
+            return _local_info(self, stage)
         unchanged = data.is_built_in and not (load or data.dir or data.shape or data.classes or data.class_names)
         return (DATASETS.load(data.dataset).info if unchanged else None) or _summary(self, stage)[0]
 
@@ -52,15 +51,14 @@ class Partitions:
     def partition_bytes(self, device_index: int, round: int) -> int:
         if self.data.partition == "local":
             own = self.partition(device_index, round)
-            return own.inputs.nbytes + own.labels.nbytes
+            return len(own) * own.info(0).example_bytes
         info = self.info(load=False, stage=self.data.stage_of(round))
-        sample_bytes = math.prod(info.shape) * info.value_bytes + 8
-        return partitioners.partition_size(self.data, info, self.devices) * sample_bytes
+        return partitioners.partition_size(self.data, info, self.devices) * info.example_bytes
 
     def sha256(self) -> str | None:
         """None if the coordinator has no data at all."""
         if self.data.partition == "local":
-            hashes = [location.open(self.data.shape).sha256 for location in schema.locations(self.data, self.devices)]
+            hashes = [location.open(self.data).sha256 for location in schema.locations(self.data, self.devices)]
         else:
             hashes = [_summary(self, stage)[1] for stage in range(len(self.data.datasets))]
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest() if hashes else None
@@ -114,6 +112,17 @@ def _set_aside(examples: Examples, share: float, rng: np.random.Generator) -> tu
 def _summary(parts: Partitions, stage: int) -> tuple[DatasetInfo, str]:
     dataset = _whole(parts, stage)
     return dataset.info, dataset.sha256
+
+
+def _local_info(parts: Partitions, stage: int) -> DatasetInfo:
+    """From the first file that this machine has, or else from the settings."""
+    data = parts.data
+    info = data.info(data.shape, len(data.class_names) or data.classes or 0)
+    if parts.own_files:
+        return info
+    held = _local_data(data, stage, parts.devices)
+    examples = _partition(parts, 0, stage)[0] if held.devices else _held_out(parts, "test", stage)
+    return replace(examples.info(info.classes), training_examples=0) if examples else info
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,11 +1,15 @@
 """Infers, on the coordinator, the sample shape and the classes that every device must agree on."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import MAX_CLASSES, Shape
+from lowtide_core.data.examples import DatasetInfo, Task
 from lowtide_core.data.location import DataLocation, local_data, stage_location
-from lowtide_core.data.readers.labels import is_number
+from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, resemble_amounts
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
 from lowtide_core.errors import require
 
@@ -20,40 +24,118 @@ def locations(data: Data, devices: int) -> Iterator[DataLocation]:
             yield from (location for location in (held.test, *held.devices) if location)
 
 
-def infer_schema(data: Data, devices: int, *, needs_device_files: bool, as_images: bool) -> Data:
-    """The settings with their gaps filled in. `as_images` puts channels first, as the built-in models want them."""
-    if data.is_built_in and not data.stages:
-        return data
+def infer_schema(
+    data: Data,
+    devices: int,
+    *,
+    needs_device_files: bool,
+    as_images: bool,
+    task: Task | None = None,
+    tokenizer: str | None = None,
+    scale_targets: bool = True,
+) -> Data:
+    """The settings with their gaps filled in. `as_images` puts channels first, as the built-in models want them.
+
+    `task` is what the loss implies, and `tokenizer` the pretrained model's. `scale_targets` is false for a user's own
+    loss, which must see the targets in their own unit.
+    """
+    if data.is_built_in:
+        require(
+            (data.task or task) in (None, "classification"),
+            f"{data.datasets[0]} has classes, so it cannot be used for {data.task or task}. "
+            "Set data.dataset to your own data, or leave out data.task and training.loss.",
+        )
+        if not data.stages:
+            return data
+    data = replace(data, task=data.task or task)
     if data.partition == "local":
         data = _infer_local(data, devices, needs_device_files)
-    shape, highest = data.shape, 0
-    names: set[str] = set()
-    numbered = None
-    for location in locations(data, devices):
-        dataset = location.open(data.shape)
-        own = _channels_first(dataset.info.shape) if as_images else dataset.info.shape
-        if not shape or (not data.shape and (shape[0], own) == (1, (3, *shape[1:]))):  # colour wins over grey
-            shape = own
-        names |= set(dataset.names)
-        if not dataset.names:
-            numbered, highest = location, max(highest, dataset.classes - 1)
+    found = [_Summary.of(location, data) for location in locations(data, devices)]
+    if data.task is None and (guessed := _guessed_task(data, found)) != "classification":
+        data = replace(data, task=guessed)
+        found = [
+            each if each.info.task == guessed else _Summary.of(location, data)
+            for each, location in zip(found, locations(data, devices), strict=True)
+        ]
+    data = _with_inputs(data, [each.info for each in found], as_images)
     require(
-        shape and (names or numbered or data.classes or data.class_names),
+        data.shape and (found or data.classes or data.class_names or data.task == "regression"),
         "The coordinator has none of the devices' data. Set data.shape, and data.classes or data.class_names; "
         "or set data.dataset to a test set.",
     )
-    if data.class_names:
-        return replace(data, shape=shape)
-    if all(map(is_number, names)):
-        highest = max([highest, *map(int, names)])
-        require(highest < MAX_CLASSES, f"The data has the class {highest}. List the classes as data.class_names.")
-        return replace(data, shape=shape, classes=data.classes or highest + 1)
+    if data.task in (None, "classification"):
+        return _with_classes(data, found)
+    return replace(data, classes=data.classes or max((each.info.classes for each in found), default=1))
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What the schema needs of one file, so that its examples need not stay in memory."""
+
+    name: str
+    info: DatasetInfo
+    names: tuple[str, ...]
+    float_labels: bool
+    labels: NDArray[np.int64]  # where they are numbered classes
+
+    @classmethod
+    def of(cls, location: DataLocation, data: Data) -> "_Summary":
+        dataset = location.open(data)
+        numbered = dataset.info.task == "classification" and not dataset.names
+        labels = [split.labels for split in (dataset.train, dataset.test) if split and numbered]
+        joined = np.concatenate([np.empty(0, np.int64), *labels])
+        return cls(location.name, dataset.info, dataset.names, dataset.float_labels, joined)
+
+
+def _guessed_task(data: Data, found: Sequence[_Summary]) -> Task:
+    if data.class_names or not found:
+        return "classification"
+    if other := next((each.info.task for each in found if each.info.task != "classification"), None):
+        return (
+            "classification"
+            if data.classes and other == "regression" and data.classes != found[0].info.classes
+            else other
+        )
+    counts = np.bincount(np.concatenate([each.labels for each in found]))
+    if data.classes or not resemble_amounts(counts):
+        return "classification"
     require(
-        numbered is None,
-        f"{numbered and numbered.name} numbers its classes, and other files name theirs. "
+        any(each.float_labels for each in found),
+        f"{data.datasets[0]} has {np.count_nonzero(counts)} different whole numbers up to {len(counts) - 1} as its "
+        f"labels, which would make {len(counts)} classes. {AS_REGRESSION} "
+        'If they are classes, set data.task = "classification".',
+    )
+    return "regression"
+
+
+def _with_inputs(data: Data, found: Sequence[DatasetInfo], as_images: bool) -> Data:
+    inputs = data.inputs or (found[0].inputs if found else ())
+    if data.inputs or (inputs and inputs[0].name):
+        return replace(data, inputs=inputs, shape=inputs[0].shape)
+    shape = data.shape
+    for info in found:
+        own = _channels_first(info.shape) if as_images and info.task != "tokens" else info.shape
+        if not shape or (not data.shape and (shape[0], own) == (1, (3, *shape[1:]))):  # colour wins over grey
+            shape = own
+    whole = found and all(info.inputs[0].dtype not in ("uint8", "float32") for info in found)
+    return replace(data, shape=shape, inputs=(replace(inputs[0], shape=shape),) if whole else ())
+
+
+def _with_classes(data: Data, found: Sequence[_Summary]) -> Data:
+    if data.class_names:
+        return data
+    names = {name for each in found for name in each.names}
+    numbered = [each for each in found if not each.names]
+    if all(map(is_number, names)):
+        highest = max([0, *(each.info.classes - 1 for each in numbered), *map(int, names)])
+        require(highest < MAX_CLASSES, f"The data has the class {highest}. List the classes as data.class_names.")
+        return replace(data, classes=data.classes or highest + 1)
+    require(
+        not numbered,
+        f"{numbered and numbered[-1].name} numbers its classes, and other files name theirs. "
         "List the names in the order of the numbers, as data.class_names.",
     )
-    return replace(data, shape=shape, class_names=tuple(sorted(names)))
+    return replace(data, class_names=tuple(sorted(names)))
 
 
 def _infer_local(data: Data, devices: int, needs_device_files: bool) -> Data:

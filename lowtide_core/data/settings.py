@@ -1,7 +1,8 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, TypeAlias
 
-from lowtide_core.data.datasets import CUSTOM, DATASETS, MAX_CLASSES
+from lowtide_core.data.datasets import CUSTOM, DATASETS, MAX_CLASSES, MAX_TOKENS
+from lowtide_core.data.examples import DatasetInfo, Input, Scale, Shape, Task
 from lowtide_core.errors import Refused, require
 from lowtide_core.file_ref import DataPath, FileRef
 
@@ -10,6 +11,7 @@ _MAX_STAGES = 1000
 
 
 DatasetOrName: TypeAlias = Annotated[str, FileRef(lambda text: False if text in DATASETS.built_in() else None)]
+NameOrFolder: TypeAlias = str
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,23 @@ class Data:
     class_names: tuple[str, ...] = ()  # in the order of the model's outputs; default: the files' names, sorted
     stages: tuple[DatasetOrName, ...] = ()  # continual learning: one data set after another, in place of `dataset`
     stage_rounds: tuple[int, ...] = (10,)  # of each stage; the last number repeats
+    task: Task | None = None  # default: as the loss and the labels suggest. Once inferred, None is classification
+    inputs: tuple[Input, ...] = ()  # where they are not one array of floats or bytes; default: as the files have them
+    target_scale: Scale | None = None  # of a regression's targets, where they are standardised
+    text: str | None = None  # the column that holds text
+    tokenizer: NameOrFolder | None = None  # default: the pretrained model's
+    max_length: int = 128  # tokens in an example of text
 
     def __post_init__(self) -> None:
         require(self.labels_per_device >= 1, "labels_per_device must be at least 1.")
+        require(self.max_length >= 2, "max_length must be at least 2.")
         require(self.alpha > 0, "alpha must be above 0.")
         require(self.samples_per_device is None or self.samples_per_device >= 1, "samples_per_device is below 1.")
         require(0 <= self.validation < 1, "validation is a share: at least 0 and below 1.")
         require(self.held_out is None or 0 < self.held_out < 1, "held_out is a share: above 0 and below 1.")
         require(all(side >= 1 for side in self.shape), "shape takes sizes of at least 1, such as [3, 64, 64].")
-        require(self.classes is None or 1 <= self.classes <= MAX_CLASSES, f"classes must be from 1 to {MAX_CLASSES}.")
+        most = MAX_TOKENS if self.task == "tokens" else MAX_CLASSES
+        require(self.classes is None or 1 <= self.classes <= most, f"classes must be from 1 to {most}.")
         require(len(set(self.class_names)) == len(self.class_names), "class_names has a name twice.")
         if self.class_names and self.classes not in (None, len(self.class_names)):
             raise Refused(f"classes is {self.classes}, but class_names has {len(self.class_names)}. Leave classes out.")
@@ -55,6 +65,12 @@ class Data:
     @property
     def is_built_in(self) -> bool:
         return self.partition != "local" and all(name in DATASETS.built_in() for name in self.datasets)
+
+    def info(self, shape: Shape, classes: int) -> DatasetInfo:
+        """What a party without the data knows of it, given the model's dimensions."""
+        task = self.task or "classification"
+        label_shape = (classes,) if task == "regression" else ()
+        return DatasetInfo(shape, classes, 0, self.inputs or (Input("", shape),), task, label_shape)
 
     def stage_of(self, round: int) -> int:
         """From 0, which is also the only stage of a run without any. The last stage lasts to the end."""

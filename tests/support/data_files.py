@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from lowtide_core.data.location import DataLocation
+from lowtide_core.data.settings import Data
 
 
 def blobs(labels, seed=0):
@@ -35,5 +36,5 @@ def save_archive(path, files):
             tar.addfile(member, io.BytesIO(content))
 
 
-def read(name, folder=None, shape=()):
-    return DataLocation(str(name), folder and str(folder)).open(shape)
+def read(name, folder=None, shape=(), **settings):
+    return DataLocation(str(name), folder and str(folder)).open(Data(shape=shape, **settings))

@@ -4,6 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import Dataset, Examples
-from lowtide_core.data.readers.labels import numbered
+from lowtide_core.data.examples import Inputs, Task
+from lowtide_core.data.readers.labels import guessed_task, read_labels
 from lowtide_core.errors import Refused, require
 
 _INPUTS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
@@ -23,7 +25,7 @@ _POSITIONAL = {"arr_0": "x", "arr_1": "y"}  # what np.savez(file, x, y) calls th
 Pair = tuple[Any, Any]  # inputs and labels, as anything that numpy makes arrays of
 
 
-def read_npz(path: Path) -> Dataset:
+def read_npz(path: Path, task: Task | None) -> Dataset:
     require(
         path.suffix.lower() not in (".csv", ".tsv"),
         f"{path} is a CSV file, which cannot be a data set. Save its columns with numpy.savez(file, x=..., y=...), "
@@ -32,7 +34,7 @@ def read_npz(path: Path) -> Dataset:
     require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file. Write it with numpy.savez.")
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            return from_mapping(arrays, str(path))
+            return from_mapping(arrays, str(path), task)
     except Refused:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -41,7 +43,7 @@ def read_npz(path: Path) -> Dataset:
         ) from error
 
 
-def from_mapping(arrays: Mapping[str, Any], origin: str) -> Dataset:
+def from_mapping(arrays: Mapping[str, Any], origin: str, task: Task | None) -> Dataset:
     """Validation arrays serve as the test set where there is no other."""
     keys: dict[tuple[str, str], str] = {}
     for key in arrays:
@@ -54,22 +56,44 @@ def from_mapping(arrays: Mapping[str, Any], origin: str) -> Dataset:
         f"{origin} has the arrays {', '.join(arrays) or '(none)'}. "
         "It needs x and y, or x_train, y_train, x_test and y_test.",
     )
-    return from_pairs([(arrays[keys[split, "inputs"]], arrays[keys[split, "labels"]]) for split in splits], origin)
+    pairs = [(arrays[keys[split, "inputs"]], arrays[keys[split, "labels"]]) for split in splits]
+    return from_pairs(pairs, origin, task)
 
 
-def from_pairs(pairs: Sequence[Pair], origin: str) -> Dataset:
-    """The training examples, then the test examples if there are any."""
-    inputs = [_checked_inputs(x, origin) for x, _ in pairs]
-    labels, classes, names = numbered([np.asarray(y) for _, y in pairs], origin)
-    for x, y in zip(inputs, labels, strict=True):
-        require(len(x) == len(y), f"{origin} has {len(x)} inputs for {len(y)} labels. The first axis counts examples.")
+def from_pairs(pairs: Sequence[Pair], origin: str, task: Task | None = None) -> Dataset:
+    """The training examples, then the test examples if there are any. Without a task, the labels suggest one."""
+    inputs, stored = [checked_inputs(x, origin) for x, _ in pairs], [as_array(y) for _, y in pairs]
+    labels, classes, names = read_labels(stored, origin, task or guessed_task(stored, inputs[0]))
+    train, *test = splits = list(map(Examples, inputs, labels))
+    for split in splits:
+        for x in split.named_inputs.values():
+            require(
+                len(x) == len(split),
+                f"{origin} has {len(x)} inputs for {len(split)} labels. The first axis counts examples.",
+            )
+    require_alike(train, splits[-1], origin)
+    dataset = Dataset.of(train, test[0] if test else None, classes, names)
+    return replace(dataset, float_labels=stored[0].dtype.kind == "f" and stored[0].size == len(train))
+
+
+def require_alike(train: Examples, test: Examples, origin: str) -> None:
+    def described(examples: Examples) -> str:
+        kinds = {name: "uint8" if x.dtype == np.uint8 else "numbers" for name, x in examples.named_inputs.items()}
+        return ", ".join(sorted(f"{n} {kinds[n]} {x.shape[1:]}".strip() for n, x in examples.named_inputs.items()))
+
     require(
-        (inputs[0].shape[1:], inputs[0].dtype) == (inputs[-1].shape[1:], inputs[-1].dtype),
-        f"{origin} has training inputs of {inputs[0].dtype} {inputs[0].shape[1:]}, "
-        f"but test inputs of {inputs[-1].dtype} {inputs[-1].shape[1:]}. Save both alike.",
+        described(train) == described(test),
+        f"{origin} has training inputs of {described(train)}, but test inputs of {described(test)}. Save both alike.",
     )
-    train, *test = map(Examples, inputs, labels)
-    return Dataset.of(train, test[0] if test else None, classes, names)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """Also of what NumPy cannot convert well by itself: a bfloat16 tensor, or a pandas column of text."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat16" in str(values.dtype) else values
+    array = np.asarray(values)
+    return np.array(array.tolist()) if array.dtype == object else array
 
 
 def _role(key: str) -> tuple[str, str] | None:
@@ -82,13 +106,22 @@ def _role(key: str) -> tuple[str, str] | None:
     return next((split for word, split in _SPLITS.items() if word in words), "train"), kind
 
 
-def _checked_inputs(values: Any, origin: str) -> NDArray[Any]:
-    inputs = np.asarray(values)
-    require(inputs.dtype.kind in "buif", f"{origin} has inputs of type {inputs.dtype}. They must be real numbers.")
-    require(inputs.ndim and inputs.size, f"{origin} has no examples in one of its arrays.")
-    if inputs.dtype != np.uint8:
+def checked_inputs(values: Any, origin: str) -> Inputs:
+    """A dictionary's arrays keep their types. A lone array becomes float32, unless it has whole numbers."""
+    if isinstance(values, Mapping):
+        require(values and all(isinstance(k, str) and k for k in values), f"{origin} has inputs without a name.")
+        return {name: _checked(as_array(array), f"{origin}, in '{name}',") for name, array in values.items()}
+    inputs = as_array(values)
+    if inputs.dtype.kind in "bf":
         with np.errstate(over="ignore"):
             inputs = inputs.astype(np.float32, copy=False)
+    return _checked(inputs[:, None] if inputs.ndim == 1 else inputs, origin)
+
+
+def _checked(inputs: NDArray[Any], origin: str) -> NDArray[Any]:
+    require(inputs.dtype.kind in "buif", f"{origin} has inputs of type {inputs.dtype}. They must be real numbers.")
+    require(inputs.ndim and inputs.size, f"{origin} has no examples in one of its arrays.")
+    if inputs.dtype.kind == "f":
         finite = np.isfinite(inputs).all(axis=tuple(range(1, inputs.ndim)))
         require(finite.all(), f"{origin} has NaN or infinity in example {finite.argmin()}. Fill it in or leave it out.")
-    return inputs[:, None] if inputs.ndim == 1 else inputs
+    return inputs.astype(inputs.dtype.newbyteorder("="), copy=False)

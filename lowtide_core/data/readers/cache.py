@@ -70,7 +70,7 @@ def _store(path: Path, stamp: str, dataset: Dataset) -> None:
         with os.fdopen(descriptor, "wb") as file:
             file.write(len(header).to_bytes(4, "little") + header)
             for split in splits:
-                file.writelines([split.labels.astype("<i8").data, np.ascontiguousarray(split.inputs).data])
+                file.writelines([split.labels.astype("<i8").data, np.ascontiguousarray(split.named_inputs[""]).data])
             file.flush()
             os.fsync(descriptor)
         Path(partial).replace(path)

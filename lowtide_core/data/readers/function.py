@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from lowtide_core.data.datasets import Dataset
+from lowtide_core.data.examples import Task
 from lowtide_core.data.readers.arrays import Pair, from_mapping, from_pairs
 from lowtide_core.errors import Refused, refusing_failure
 from lowtide_core.processes.watchdog import watched
@@ -16,15 +17,15 @@ def takes(function: Callable[..., object], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-def call(function: Callable[..., object], origin: str, **offered: int | None) -> Dataset:
+def call(function: Callable[..., object], origin: str, task: Task | None, **offered: int | None) -> Dataset:
     """Of what is offered, the function is given what it names among its parameters."""
     with refusing_failure(f"The data set {origin} could not be loaded"), watched("The data set", loading=True):
         returned = function(**{k: value for k, value in offered.items() if value is not None and takes(function, k)})
         if isinstance(returned, Mapping):
-            return from_mapping(returned, origin)
+            return from_mapping(returned, origin, task)
         for splits in ([returned], returned if _is_pair(returned) else []):
             if splits and all(map(_holds_examples, splits)):
-                return from_pairs([_arrays(split) for split in splits], origin)
+                return from_pairs([_arrays(split) for split in splits], origin, task)
     raise Refused(
         f"The data set {origin} must return (x, y), ((x_train, y_train), (x_test, y_test)), "
         "a dictionary of those arrays, or one or two torch Datasets."

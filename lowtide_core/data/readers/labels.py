@@ -7,15 +7,87 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide_core.data.datasets import MAX_CLASSES
-from lowtide_core.errors import Refused, require
+from lowtide_core.data.datasets import MAX_CLASSES, MAX_TOKENS
+from lowtide_core.data.examples import IGNORED, Inputs, Task
+from lowtide_core.errors import require
 
 Labels = NDArray[np.int64]
 
 
-def numbered(splits: Sequence[NDArray[Any]], origin: str) -> tuple[list[Labels], int, tuple[str, ...]]:
-    """Each split's labels as numbers, the number of classes, and their names if they were text."""
+AS_REGRESSION = 'If they are amounts to predict, set data.task = "regression" or training.loss = "mse".'
+
+
+def guessed_task(splits: Sequence[NDArray[Any]], inputs: Inputs) -> Task:
+    """Whole numbers count as classes here. `resemble_amounts` judges them once all the files are known."""
+    first = splits[0]
+    is_flat = first.size == max(first.shape, default=1) or _is_one_hot(first)
+    if first.dtype.kind == "f":
+        return "classification" if is_flat and all(_are_classes(split).all() for split in splits) else "regression"
+    arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
+    for_each_token = any(array.dtype.kind in "iu" and array.shape == first.shape for array in arrays)
+    return "tokens" if for_each_token and first.dtype.kind in "iu" and not is_flat else "classification"
+
+
+def resemble_amounts(counts: NDArray[np.intp]) -> bool:
+    """Whether whole numbers are too many or too sparse to pass for classes. `counts[n]` is how often n occurs."""
+    classes, distinct = len(counts), np.count_nonzero(counts)
+    sparse, rare = distinct < 0.9 * classes, counts.sum() < 5 * distinct
+    return bool((classes > 20 and sparse) or (classes > 100 and rare) or classes > 1000)
+
+
+def read_labels(
+    splits: Sequence[NDArray[Any]], origin: str, task: Task
+) -> tuple[Sequence[NDArray[Any]], int, tuple[str, ...]]:
+    """Each split's labels, the width of the model's output, and the classes' names if they were text."""
     require(all(split.ndim and split.size for split in splits), f"{origin} has no labels in one of its arrays.")
+    if task == "classification":
+        return _numbered(splits, origin)
+    labels = [(_targets if task == "regression" else _token_labels)(split, origin) for split in splits]
+    widths = [split.shape[1] for split in labels]
+    require(
+        len(set(widths)) == 1,
+        f"{origin} has {widths[0]} labels for each training example, but {widths[-1]} for each test example.",
+    )
+    return labels, widths[0] if task == "regression" else max(int(split.max()) for split in labels) + 1, ()
+
+
+def _targets(values: NDArray[Any], origin: str) -> NDArray[np.float32]:
+    require(
+        values.dtype.kind in "buif", f"{origin} has labels that are not numbers, which a regression cannot predict."
+    )
+    with np.errstate(over="ignore"):
+        targets = values.reshape(len(values), -1).astype(np.float32)
+    finite = np.isfinite(targets).all(axis=1)
+    require(finite.all(), f"{origin} has a target of NaN or infinity in example {finite.argmin()}. Leave it out.")
+    return targets
+
+
+def _token_labels(values: NDArray[Any], origin: str) -> Labels:
+    require(
+        values.ndim == 2 and values.dtype.kind in "iu",
+        f"{origin} has labels of {values.dtype} {values.shape}. For tokens, give each example a row of whole numbers.",
+    )
+    labels = values.astype(np.int64)
+    sound = ((labels >= 0) & (labels < MAX_TOKENS) | (labels == IGNORED)).all(axis=1)
+    require(
+        sound.all(),
+        f"{origin} has a label in example {sound.argmin()} that is neither from 0 to {MAX_TOKENS - 1} nor {IGNORED}, "
+        "which marks a token to ignore.",
+    )
+    return labels
+
+
+def _are_classes(values: NDArray[Any]) -> NDArray[np.bool_]:
+    values = values.astype(np.float64)
+    whole: NDArray[np.bool_] = (values >= 0) & (values < MAX_CLASSES) & (values == values.round())
+    return whole
+
+
+def _is_one_hot(labels: NDArray[Any]) -> bool:
+    return labels.ndim == 2 and bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
+
+
+def _numbered(splits: Sequence[NDArray[Any]], origin: str) -> tuple[list[Labels], int, tuple[str, ...]]:
     flat = [_flat(split, origin) for split in splits]
     if all(split.dtype.kind in "SU" for split in flat):
         texts = np.concatenate([np.char.decode(s, "utf-8", "replace") if s.dtype.kind == "S" else s for s in flat])
@@ -26,12 +98,11 @@ def numbered(splits: Sequence[NDArray[Any]], origin: str) -> tuple[list[Labels],
         return labels, len(tidied), tuple(tidied.tolist())
     for split in flat:
         require(split.dtype.kind in "buif", f"{origin} must have labels that are all whole numbers, or all text.")
-        values = split.astype(np.float64)
-        sound = (values >= 0) & (values < MAX_CLASSES) & (values == values.round())
+        sound = _are_classes(split)
         require(
             sound.all(),
             f"{origin} has the label {split[sound.argmin()]} in example {sound.argmin()}. "
-            f"Labels are classes: whole numbers from 0 to {MAX_CLASSES - 1}, or text.",
+            f"Labels are classes: whole numbers from 0 to {MAX_CLASSES - 1}, or text. {AS_REGRESSION}",
         )
     labels = [split.astype(np.int64) for split in flat]
     return labels, max(int(split.max()) for split in labels) + 1, ()
@@ -67,7 +138,10 @@ def renumbering(own: Sequence[str], agreed: Sequence[str], origin: str) -> Label
 def _flat(labels: NDArray[Any], origin: str) -> NDArray[Any]:
     if labels.size == max(labels.shape):  # a list, or one of MATLAB's rows or columns
         return labels.reshape(-1)
-    if labels.ndim != 2 or not np.isin(labels, (0, 1)).all() or not (labels.sum(axis=1) == 1).all():
-        raise Refused(f"{origin} has labels of shape {labels.shape}. Give each example one label, or a one-hot row.")
+    require(
+        _is_one_hot(labels),
+        f"{origin} has labels of shape {labels.shape}. Give each example one label, or a one-hot row. {AS_REGRESSION} "
+        'If there is one for each token, set data.task = "tokens".',
+    )
     flat: NDArray[np.intp] = labels.argmax(axis=1)
     return flat
