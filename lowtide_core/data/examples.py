@@ -83,7 +83,12 @@ class Examples:
 
     inputs: Inputs
     labels: NDArray[Any]
-    target_scale: Scale | None = None  # if the labels are standardised: it gives predictions in the user's unit
+    # If the labels are standardised, it gives them and predictions in the user's unit.
+    target_scale: Scale | None = None
+
+    def __post_init__(self) -> None:
+        if self.target_scale is None:
+            del vars(self)["target_scale"]  # so that `vars` has only arrays
 
     @classmethod
     def of_named(cls, inputs: Mapping[str, NDArray[Any]], labels: NDArray[Any]) -> "Examples":
@@ -173,9 +178,8 @@ def input_scale(inputs: Inputs) -> float:
     squares, count = 0.0, 0
     for array in inputs.values() if isinstance(inputs, dict) else [inputs]:
         values = array.ravel()
-        squares += float(np.einsum("i,i", values, values, dtype=np.float64)) / (
-            255**2 if array.dtype == np.uint8 else 1
-        )
+        full_scale = 255 if array.dtype == np.uint8 else 1
+        squares += float(np.einsum("i,i", values, values, dtype=np.float64)) / full_scale**2
         count += values.size
     return math.sqrt(squares / count)
 

@@ -91,11 +91,7 @@ def _guessed_task(data: Data, found: Sequence[_Summary]) -> Task:
     if data.class_names or not found:
         return "classification"
     if other := next((each.info.task for each in found if each.info.task != "classification"), None):
-        return (
-            "classification"
-            if data.classes and other == "regression" and data.classes != found[0].info.classes
-            else other
-        )
+        return other
     counts = np.bincount(np.concatenate([each.labels for each in found]))
     if data.classes or not resemble_amounts(counts):
         return "classification"

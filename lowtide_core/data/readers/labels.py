@@ -52,9 +52,7 @@ def read_labels(
 
 
 def _targets(values: NDArray[Any], origin: str) -> NDArray[np.float32]:
-    require(
-        values.dtype.kind in "buif", f"{origin} has labels that are not numbers, which a regression cannot predict."
-    )
+    require(values.dtype.kind in "buif", f"{origin} has text labels, and a regression predicts numbers.")
     with np.errstate(over="ignore"):
         targets = values.reshape(len(values), -1).astype(np.float32)
     finite = np.isfinite(targets).all(axis=1)
