@@ -1,5 +1,6 @@
 """What is learnt, and how: the experiment's `[model]`, `[training]` and `[reinforcement]` tables."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +14,18 @@ from lowtide_core.settings import Arguments
 
 # Gymnasium imports whatever precedes a colon in an id, and a dot could make a file's name.
 _PLAIN_ID = re.compile(r"([A-Za-z0-9_-]+/)?[A-Za-z0-9_-]+")
+_OPTIMIZER_PASSES = {
+    "sgd": 1,
+    "asgd": 3,
+    "adagrad": 4,
+    "rmsprop": 5,
+    "adam": 7,
+    "adamw": 8,
+    "adadelta": 11,
+    "lbfgs": 50,
+}
+_LBFGS_ITERATIONS = 20  # torch's default
+_LEAST_SHARE = 1e-12  # of the learning rate: algorithms divide by the steps' length, so it must not reach 0
 
 
 @dataclass(frozen=True)
@@ -41,26 +54,84 @@ class Training:
     epochs: int = 5
     batch_size: int = 10
     learning_rate: float = 0.1
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: str = "sgd"  # any class of torch.optim, in any case
     momentum: float = 0.0
     proximal: float = 0.0  # v in loss + v * ||W - W_t||^2 (Savazzi et al., equation 4)
     clip_norm: float | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    optimizer_args: Arguments = field(default_factory=dict, hash=False)
+    weight_decay: float | None = None  # default: the optimiser's own, which is 0 for all but AdamW and Muon
+    schedule: Literal["constant", "cosine", "linear", "step", "exponential"] = "constant"
+    decay: float = 0.1  # the share of the learning rate that is left after `decay_rounds`
+    decay_rounds: int | None = None  # never the run's `rounds`, so that extending a run leaves its past as it was
+    warmup_rounds: int = 0
 
     def __post_init__(self) -> None:
         require(self.epochs >= 1, "epochs must be at least 1.")
         require(self.batch_size >= 1, "batch_size must be at least 1.")
         require(self.learning_rate > 0, "learning_rate must be above 0.")
         require(0 <= self.momentum < 1, "momentum must be at least 0 and below 1.")
-        require(self.optimizer == "sgd" or not self.momentum, "momentum is for sgd; adam has its own.")
+        require(
+            self.optimizer.lower() in ("sgd", "rmsprop", "muon") or not self.momentum,
+            f"momentum is for sgd; {self.optimizer} has its own, or none.",
+        )
         require(self.proximal >= 0, "proximal cannot be negative.")
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0.")
+        require((self.weight_decay or 0) >= 0, "weight_decay cannot be negative.")
+        require("lr" not in self.optimizer_args, "the learning rate is learning_rate, not optimizer_args.lr.")
+        require(0 < self.decay <= 1, "decay must be above 0 and at most 1.")
+        require(self.warmup_rounds >= 0, "warmup_rounds cannot be negative.")
+        if self.schedule == "constant":
+            require(self.decay_rounds is None, "decay_rounds needs a schedule: cosine, linear, step or exponential.")
+        else:
+            require(
+                (self.decay_rounds or 0) >= 1,
+                f"the {self.schedule} schedule needs decay_rounds, over which the learning rate falls.",
+            )
+
+    @property
+    def uses_torch_optim(self) -> bool:
+        return self.optimizer.lower() not in ("sgd", "adam") or bool(self.optimizer_args)
+
+    @property
+    def is_sgd(self) -> bool:
+        """With momentum at most, so that each step's length is known."""
+        return self.optimizer.lower() == "sgd" and not self.optimizer_args
+
+    def why_no_steps(self) -> str:
+        if self.optimizer.lower() != "sgd":
+            return f'{self.optimizer} takes steps of no known length. Set training.optimizer = "sgd".'
+        cure = (
+            "training.optimizer_args may change the length of a step. Use training.momentum and training.weight_decay."
+        )
+        return "" if self.is_sgd else cure
+
+    def learning_rate_in(self, round: int) -> float:
+        if round < self.warmup_rounds:
+            return self.learning_rate * (round + 1) / (self.warmup_rounds + 1)
+        if self.decay_rounds is None:
+            return self.learning_rate
+        progress = (round - self.warmup_rounds) / self.decay_rounds
+        if self.schedule in ("step", "exponential"):
+            share = self.decay ** (math.floor(progress) if self.schedule == "step" else progress)
+            return self.learning_rate * max(float(share), _LEAST_SHARE)
+        progress = min(progress, 1)
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.learning_rate * (self.decay + (1 - self.decay) * left)
+
+    @property
+    def gradients_per_step(self) -> int:
+        """The most that one step computes. Only L-BFGS takes more than one."""
+        if self.optimizer.lower() != "lbfgs":
+            return 1
+        return int(self.optimizer_args.get("max_iter", _LBFGS_ITERATIONS))
 
     @property
     def update_macs(self) -> int:
-        """For each parameter in one step: about one for each pass that the optimiser makes over it."""
-        optimizer = 7 if self.optimizer == "adam" else 3 if self.momentum else 1
-        return optimizer + 3 * bool(self.proximal) + 2 * (self.clip_norm is not None)
+        """For each parameter and gradient: about one for each pass that the optimiser makes over it."""
+        name, momentum = self.optimizer.lower(), self.momentum or self.optimizer_args.get("momentum")
+        optimizer = _OPTIMIZER_PASSES.get(name, _OPTIMIZER_PASSES["adam"]) + 2 * bool(momentum)
+        return optimizer + bool(self.weight_decay) + 3 * bool(self.proximal) + 2 * (self.clip_norm is not None)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_core import seeds
 from lowtide_core.accounting.cost import WorkSize
@@ -22,6 +23,7 @@ from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.policy import RunPolicy
 
 _DIGEST_LENGTH = 16
+_LOCAL_TEST_SAMPLES = 500
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     @property
     def chance_loss(self) -> float:
         return math.log(self.spec.classes)
+
+    def why_no_steps(self) -> str:
+        return self.config.training.why_no_steps()
 
     def data_sha256(self) -> str | None:
         return self.partitions.sha256()
@@ -96,6 +101,17 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     def validate(self, model: Tensors, context: Context) -> Metrics:
         examples = None if self.received else self.partitions.held_out("validation", context.round)
+        return self._score(model, examples, context)
+
+    def evaluate_locally(self, model: Tensors, context: Context) -> Metrics:
+        """On the device's own held-out examples, or else on test examples in the shares of its own labels."""
+        assert context.device is not None
+        if self.received:
+            return {}
+        examples = self.partitions.own_held_out(context.device, context.round)
+        if not examples and (test := self.partitions.held_out("test", context.round)):
+            rng = seeds.stream(context.seed, "local test set", 0, context.device)  # the same in every round
+            examples = test[_rows_like(self._partition(context.device, context.round).labels, test.labels, rng)]
         return self._score(model, examples, context)
 
     def export_partition(self, device_index: int) -> Blob:
@@ -167,7 +183,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         from lowtide_core.learning.backends.torch import trainer
 
         with self._loaded(model, context.round, context.device) as loaded:
-            metrics = trainer.train(loaded, examples, training, context.stream("batches"))
+            metrics = trainer.train(loaded, examples, training, context.stream("batches"), context.round, context.steps)
             return Update(loaded.tensors(), len(examples), metrics)
 
     def _score(self, model: Tensors, examples: Examples | None, context: Context) -> Metrics:
@@ -189,6 +205,17 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         if not 0 <= labels.min() <= labels.max() < self.spec.classes:
             raise Malformed("the data has labels that the model does not know")
         return Examples(inputs, labels.copy())
+
+
+def _rows_like(own: NDArray[Any], labels: NDArray[Any], rng: np.random.Generator) -> NDArray[np.intp]:
+    """Distinct rows of `labels`, in which the classes have the shares that they have in `own`."""
+    if own.ndim > 1:  # there are no classes
+        return rng.permutation(len(labels))[:_LOCAL_TEST_SAMPLES]
+    classes, counts = np.unique(own[np.isin(own, labels)], return_counts=True)
+    rows = [np.flatnonzero(labels == label) for label in classes]
+    scale = min([_LOCAL_TEST_SAMPLES / len(own), *(len(r) / count for r, count in zip(rows, counts, strict=True))])
+    drawn = [rng.permutation(r)[: round(scale * count)] for r, count in zip(rows, counts, strict=True)]
+    return np.concatenate([np.zeros(0, np.intp), *drawn])
 
 
 def _digest(parts: Partitions) -> str:

@@ -60,6 +60,9 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
         size, environment = super().work_size(samples), str(self.config.reinforcement.public().environment)
         return replace(size, dataset=environment, forward_passes=float(size.epochs))  # the target network's
 
+    def why_no_steps(self) -> str:
+        return self.config.training.why_no_steps()
+
     def collection_size(self, samples: int) -> WorkSize:
         return replace(self.work_size(samples).forward_only(samples), batch_size=1)
 
@@ -83,7 +86,7 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
         state, samples = context.state, self.spec.samples
         target = Target(split_groups(state)["target"] or model, int(state.get("target_age", [0])[0]))
         with self._loaded(model, context.round, context.device) as loaded:
-            metrics, target = learn(loaded, _buffer(state), target, self.config, samples, context.stream("batches"))
+            metrics, target = learn(loaded, _buffer(state), target, self.config, samples, context)
             state.update(join_groups({"target": target.tensors}), target_age=np.array([target.age]))
             return Update(loaded.tensors(), samples, metrics)
 

@@ -18,14 +18,16 @@ from torch import nn
 from lowtide_core import seeds
 from lowtide_core.accounting.cost import TrainingStep
 from lowtide_core.errors import Refused, refusing_failure, require
-from lowtide_core.learning.backends.torch.fast_steps import quickest_layout
 from lowtide_core.learning.backends.torch.format_1 import counting_layers
 from lowtide_core.learning.backends.torch.hidden_state import checksum
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.backends.torch.operations import count_forward, count_step, forward_macs
+from lowtide_core.learning.backends.torch.training.fast_steps import quickest_layout
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
 from lowtide_core.processes.watchdog import watched
 from lowtide_core.protocol.arrays import Tensors
+
+HALF = (torch.float16, torch.bfloat16)
 
 
 @contextlib.contextmanager
@@ -75,11 +77,18 @@ def _can_travel(tensor: torch.Tensor) -> bool:
 
 
 class TorchModule:
-    """A module, or some blocks of one, whose trainable parameters and buffers can be read and loaded by name."""
+    """A module, or some blocks of one, whose trainable parameters and buffers can be read and loaded by name.
+
+    A half-precision parameter has a float32 master copy, which is what is optimised and what travels.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        own = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.parameters: dict[str, torch.Tensor] = {
+            name: p.detach().float().requires_grad_() if p.dtype in HALF else p for name, p in own.items()
+        }
+        self.masters = [(p, self.parameters[name]) for name, p in own.items() if p.dtype in HALF]
         # These cannot be averaged, so they are taken for constants. A causal mask of -inf is one.
         saved = module.state_dict(keep_vars=True)
         self._constants = {n: checksum(b) for n, b in module.named_buffers() if n in saved and not _can_travel(b)}
@@ -108,6 +117,12 @@ class TorchModule:
     def load(self, tensors: Tensors) -> None:
         for name, tensor in (self.parameters | self.buffers()).items():
             tensor.copy_(torch.from_numpy(np.require(tensors[name], requirements=["W", "A"])))
+        self.round_masters()
+
+    def round_masters(self) -> None:
+        """Copies the master weights into the module."""
+        for own, master in self.masters:
+            own.detach().copy_(master.detach())
 
 
 class TorchModel(TorchModule):

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from lowtide_core.learning.backends.torch.model import TorchModel, as_inputs
-from lowtide_core.learning.backends.torch.trainer import LocalOptimizer
+from lowtide_core.learning.backends.torch.training.optimizer import LocalOptimizer
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._transitions import Transitions
-from lowtide_core.learning.workloads.interface import Metrics
+from lowtide_core.learning.workloads.interface import Context, Metrics
 from lowtide_core.processes.watchdog import made_progress
 from lowtide_core.protocol.arrays import Tensors
 
@@ -38,11 +38,12 @@ def learn(
     target: Target,
     task_config: TaskConfig,
     samples: int,
-    rng: np.random.Generator,
+    context: Context,
 ) -> tuple[Metrics, Target]:
     """Trains in place, on `epochs` draws from the buffer for each of a round's new samples."""
     training, settings = task_config.training, task_config.reinforcement
-    optimizer, losses = LocalOptimizer(model, training), []
+    optimizer = LocalOptimizer(model, training, context.round, context.steps)
+    rng, losses = context.stream("batches"), []
     updates = math.ceil(training.epochs * samples / training.batch_size)
     while updates:
         online = model.tensors()

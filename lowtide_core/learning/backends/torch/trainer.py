@@ -1,74 +1,24 @@
 """Trains and evaluates a classifier. Callers hold `exclusive`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn import functional
 
 from lowtide_core.data.datasets import Examples
-from lowtide_core.learning.backends.torch.fast_steps import fast_step
-from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, as_inputs
+from lowtide_core.learning.backends.torch.model import TorchModel, as_inputs
+from lowtide_core.learning.backends.torch.training.fast_steps import fast_step
+from lowtide_core.learning.backends.torch.training.optimizer import LocalOptimizer, corrections
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.workloads.base import FINAL_LOSS, NOT_A_NUMBER
-from lowtide_core.learning.workloads.interface import Metrics
+from lowtide_core.learning.workloads.interface import LocalSteps, Metrics
 from lowtide_core.processes.watchdog import made_progress
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 _EVALUATION_MACS = 2e8  # in one batch, which bounds its memory
 _GATHERED_VALUES = 1 << 22  # inputs turned into floats at a time
-
-
-class LocalOptimizer:
-    """One round's optimiser over some parameters, with the proximal term and clipping."""
-
-    def __init__(self, module: TorchModule, training: Training) -> None:
-        parameters = self._parameters = list(module.parameters.values())
-        self._training = training
-        self._anchors = [p.detach().clone() for p in parameters] if training.proximal else []
-        self._moments: dict[int, tuple[torch.Tensor, ...]] = {}
-        self._steps = [0] * len(self._parameters)
-        for parameter in parameters:
-            parameter.grad = None
-
-    @torch.no_grad()
-    def step(self) -> None:
-        """Applies the gradients and clears them, as torch.optim's SGD or Adam would.
-
-        torch.optim itself imports the compiler stack, which costs a phone seconds and over 100 MB.
-        """
-        training = self._training
-        for parameter, anchor in zip(self._parameters, self._anchors, strict=False):
-            pull = (parameter - anchor).mul_(2 * training.proximal)
-            parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
-        if training.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._parameters, training.clip_norm)
-        for index, parameter in enumerate(self._parameters):
-            if (gradient := parameter.grad) is not None:
-                parameter.grad = None
-                if training.optimizer == "adam":
-                    self._adam(index, parameter, gradient)
-                else:
-                    self._sgd(index, parameter, gradient)
-
-    def _sgd(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        if self._training.momentum:
-            if index not in self._moments:
-                self._moments[index] = (torch.zeros_like(parameter),)
-            gradient = self._moments[index][0].mul_(self._training.momentum).add_(gradient)
-        parameter.add_(gradient, alpha=-self._training.learning_rate)
-
-    def _adam(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        if index not in self._moments:
-            self._moments[index] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        mean, square = self._moments[index]
-        steps = self._steps[index] = self._steps[index] + 1
-        mean.lerp_(gradient, 0.1)
-        square.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        spread = square.sqrt().div_(math.sqrt(1 - 0.999**steps)).add_(1e-8)
-        parameter.addcdiv_(mean, spread, value=-self._training.learning_rate / (1 - 0.9**steps))
 
 
 def batches(model: TorchModel, examples: Examples, training: Training, rng: np.random.Generator) -> Iterator[Batch]:
@@ -88,27 +38,32 @@ def batches(model: TorchModel, examples: Examples, training: Training, rng: np.r
             yield from zip(inputs, labels, strict=True)
 
 
-def train(model: TorchModel, examples: Examples, training: Training, rng: np.random.Generator) -> Metrics:
+def train(
+    model: TorchModel,
+    examples: Examples,
+    training: Training,
+    rng: np.random.Generator,
+    round: int = 0,
+    steps: LocalSteps | None = None,
+) -> Metrics:
     """Trains the model in place. The metrics are over all the batches, each as it was before its step."""
     model.module.train()
-    running = RunningMetrics()
-    with fast_step(model.module, training) as fast:
-        step = fast or _plain_step(model, training)
-        for inputs, labels in batches(model, examples, training, rng):
-            running.add(step(inputs, labels), labels)
+    running, steps = RunningMetrics(), steps or LocalSteps()
+    with fast_step(model.module, training, round) as fast:
+        if fast:
+            rate, corrected = training.learning_rate_in(round), corrections(model, steps)
+            for inputs, labels in batches(model, examples, training, rng):
+                running.add(fast(inputs, labels), labels)
+                for parameter, correction in corrected:
+                    parameter.detach().add_(correction, alpha=-rate)
+                steps.record(rate)
+        else:
+            optimizer = LocalOptimizer(model, training, round, steps)
+            for inputs, labels in batches(model, examples, training, rng):
+                scores = model.module(inputs)
+                optimizer.minimize(lambda: functional.cross_entropy(scores, labels))  # noqa: B023
+                running.add(scores.detach(), labels)
     return running.training_metrics(len(examples))
-
-
-def _plain_step(model: TorchModel, training: Training) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    optimizer = LocalOptimizer(model, training)
-
-    def step(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = model.module(inputs)
-        torch.autograd.backward(functional.cross_entropy(scores, labels))
-        optimizer.step()
-        return scores.detach()
-
-    return step
 
 
 @torch.no_grad()

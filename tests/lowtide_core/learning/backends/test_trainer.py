@@ -7,9 +7,9 @@ from torch import nn
 
 from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch import trainer
-from lowtide_core.learning.backends.torch.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.model import TorchModel, exclusive
 from lowtide_core.learning.backends.torch.models import MODELS
+from lowtide_core.learning.backends.torch.training.fast_steps import fast_step
 from lowtide_core.learning.settings import Training
 
 SHAPE, CLASSES = (1, 16, 16), 4

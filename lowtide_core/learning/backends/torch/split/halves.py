@@ -19,6 +19,7 @@ from lowtide_core.learning.backends.torch import trainer
 from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive, exclusive_torch
 from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.backends.torch.split.cut_points import halves
+from lowtide_core.learning.backends.torch.training.optimizer import LocalOptimizer
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.split.cut import Cut
 from lowtide_core.learning.workloads.interface import Context, Metrics
@@ -35,7 +36,7 @@ class _Half:
         with exclusive(self._seed):
             self._part = TorchModule(copy.deepcopy(halves(model.module, cut.number)[isinstance(self, Tail)]).train())
             self._part.load(tensors)
-            self._optimizer = trainer.LocalOptimizer(self._part, training)
+            self._optimizer = LocalOptimizer(self._part, training, context.round)
             self._random = generator.save(model.device)
 
     def tensors(self) -> Tensors:

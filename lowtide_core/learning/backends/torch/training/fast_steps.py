@@ -21,15 +21,17 @@ _LAYOUT_BLIND = {
 
 
 @contextlib.contextmanager
-def fast_step(module: nn.Module, training: Training) -> Iterator[Step | None]:
+def fast_step(module: nn.Module, training: Training, round: int = 0) -> Iterator[Step | None]:
     """None where no quicker way is known to be the same."""
-    plain = training.optimizer == "sgd" and not (training.momentum or training.proximal or training.clip_norm)
+    plain = training.is_sgd and not (
+        training.momentum or training.proximal or training.clip_norm or training.weight_decay
+    )
     if plain and (layers := _perceptron(module)):
         with torch.inference_mode():
-            yield _perceptron_step(layers, training.learning_rate)
+            yield _perceptron_step(layers, training.learning_rate_in(round))
     elif plain and (layers := _large_linear_layers(module)):
         with _without_weight_gradients(layers) as factors:
-            yield _factored_step(module, factors, training.learning_rate)
+            yield _factored_step(module, factors, training.learning_rate_in(round))
     else:
         yield None
 

@@ -1,0 +1,1 @@
+"""The parts of a training step: the loss, the optimiser and the metrics."""
