@@ -13,6 +13,15 @@ Scope: TypeAlias = Literal["wall", "board", "battery", "cpu", "gpu", "app"]  # h
 WHOLE_DEVICE: tuple[Scope, ...] = ("wall", "board", "battery")
 ABOVE_IDLE = ", above idle"  # ends the `covers` of a figure that has had its idle power taken out
 
+OWN_WORK = "workload"  # in place of a data set's name, for the training of a user's own workload
+_FORWARD_SHARE = 0.1  # of such a training, for scoring the same samples: a third of one of a few epochs
+_ORIGINS = {
+    "counted": "counted in a trial",
+    "calibrated": "calibrated by CPU time",
+    "given": "given by workload.macs",
+    "unknown": "not known",
+}
+
 
 @dataclass(frozen=True)
 class TrainingStep:
@@ -39,6 +48,7 @@ class WorkSize:
     forward_passes: float = 0.0  # for each sample, besides those of training
     format_1: bool = False  # its run was begun by release 0.1.0, and is scaled by that release's rule to the end
     format_1_macs: int = field(default=0, compare=False)  # `macs` as it stands in that release's profiles
+    origin: str = field(default="", compare=False)  # of the figures for a user's own workload, in words
 
     @property
     def passes(self) -> float:
@@ -71,6 +81,23 @@ class WorkSize:
 
     def forward_only(self, samples: int) -> "WorkSize":
         return replace(self, samples=samples, epochs=0, forward_passes=1.0)
+
+
+@dataclass(frozen=True)
+class OwnWork:
+    """How much a user's own workload computes for each sample of a training, and how that is known."""
+
+    name: str  # its class, and a digest of its code and arguments. A profile's recordings of it have this name
+    origin: Literal["counted", "calibrated", "given", "unknown"]
+    macs: int  # unless `steps` were counted, with each step's overhead as the multiply-accumulates that cost as much
+    steps: float = 0.0
+    samples: int = 1  # of the device that it was tried on, which stand for another's until that has trained
+
+    def size(self, samples: int) -> WorkSize:
+        """Its epochs and batches are unknown, so each step is given as an epoch of one batch."""
+        steps, forward_macs = max(1, round(self.steps * samples)), max(1, round(self.macs * _FORWARD_SHARE))
+        step = TrainingStep(max(1, round(self.macs / steps)))
+        return WorkSize(OWN_WORK, self.name, forward_macs, samples, steps, samples, step, origin=_ORIGINS[self.origin])
 
 
 @dataclass(frozen=True)

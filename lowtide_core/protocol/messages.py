@@ -188,7 +188,7 @@ class TaskResult:
         require(self.weight is None or 0 < self.weight <= self.samples, "the weight is out of range")
         require(0 <= self.samples <= 10**9, "the sample count is out of range")
         require(self.accuracy is None or 0 <= self.accuracy <= 1, "an accuracy is from 0 to 1")
-        require(len(self.metrics) <= 32 and len(self.extra) <= 1024, "too many metrics")
+        require(len(self.metrics) <= 1024 and len(self.extra) <= 1024, "too many metrics")
 
     @property
     def all_metrics(self) -> dict[str, float]:

@@ -40,6 +40,23 @@ class ResolvedWorkload(Workload):
         """The training loss of a model that guesses. Infinite if there is no such figure."""
         return math.inf
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def knows_samples(self) -> bool:
+        """If not, `prepare` gives a guess, and a device goes by the weight of its latest training."""
+        return True
+
+    def why_no_losses(self, *, probes: bool) -> str:
+        """Why its probes, or else its trainings, give no loss, and the cure. Empty if they do."""
+        return ""
+
+    def why_no_validation(self) -> str:
+        """The cure, if `validate` has nothing to score. Otherwise empty."""
+        return "" if self.config.data.validation else "Set some aside, for instance with data.validation = 0.05."
+
     def why_no_steps(self) -> str:
         """Why its training does not fill in `context.steps`, and the cure. Empty if it does."""
         return "this workload does not report its steps. Choose another algorithm."
