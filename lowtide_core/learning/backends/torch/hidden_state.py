@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+_LARGE = 1 << 18  # values in a frozen weight, above which it is sampled
+_STRIDE = 61  # a prime, so that the sample meets every column; it meets every row that is at least this long
+
 
 def checksum(root: object, overwritten: Iterable[torch.Tensor] = (), package: str = "") -> int | None:
     """Of all that `root` can reach, but for the values of `overwritten`. None if a part cannot be read.
@@ -50,7 +53,7 @@ class _Walker(pickle.Pickler):
         match value:
             case torch.Tensor():
                 known = id(value) in self._overwritten
-                return tuple(value.shape), value.requires_grad, None if known else zlib.crc32(_bytes_of(value))
+                return tuple(value.shape), value.requires_grad, None if known else _content(value)
             case nn.Module() if not isinstance(value, torch.jit.ScriptModule):
                 return type(value), {name: part for name, part in vars(value).items() if name != "training"}
             case type() | types.FunctionType() if (value.__module__ or "").partition(".")[0] != self._package:
@@ -69,8 +72,18 @@ class _Walker(pickle.Pickler):
         return NotImplemented
 
 
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    return tensor.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+def _content(tensor: torch.Tensor) -> object:
+    """Reading a whole frozen base would cost as much as a short training.
+
+    torch counts the writes to a tensor, except those through `.data`. A sample of the values stands in for those.
+    """
+    if isinstance(tensor, nn.Parameter) and tensor.numel() > _LARGE and tensor.layout == torch.strided:
+        return tensor._version, _crc(tensor.detach().reshape(-1)[::_STRIDE])
+    return _crc(tensor.detach().to_dense())
+
+
+def _crc(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _is_machinery(name: str, part: object) -> bool:
