@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_args
 
 from lowtide_core.grid.spec import SignalSpec
+from lowtide_core.plugins.objects import is_object_reference
 from lowtide_core.settings import TomlTable, as_table, keys_of
 
 
@@ -22,9 +23,13 @@ class FileRef:
     hashed: bool = False  # whether a run records the file's hash. Data, grids and profiles have hashes of their own
     attached: bool = False  # whether `lowtide enroll` copies the file into the join file. Data and code never are
 
+    @property
+    def takes_code(self) -> bool:
+        return self.hashed and not self.is_path("name")
+
     def anchor(self, text: str, folder: Path) -> str:
         """With its path made absolute, if it holds one."""
-        is_path = "\0" not in text and self.is_path(text)
+        is_path = "\0" not in text and not is_object_reference(text) and self.is_path(text)
         if is_path is None:  # a bare word is a name, misspelt or from an installed package
             is_path = any(mark in text for mark in "./\\") or os.path.exists(folder / text)  # noqa: PTH110
         path, mark, rest = text.partition(".py:")
@@ -34,6 +39,10 @@ class FileRef:
 DataPath: TypeAlias = Annotated[str, FileRef(lambda text: True)]
 TraceFile: TypeAlias = Annotated[str, FileRef(lambda text: True, hashed=True, attached=True)]
 CodeOrName: TypeAlias = Annotated[str, FileRef(lambda text: bool(re.search(r"\.py($|[:,])", text)), hashed=True)]
+
+
+def file_refs(kind: type) -> dict[str, FileRef]:
+    return {key: ref for key, annotation in keys_of(kind) if (ref := _ref_in(annotation))}
 
 
 def map_files(table: TomlTable, kind: type, change: Callable[[str, FileRef, str], str]) -> TomlTable:
@@ -47,7 +56,7 @@ def map_files(table: TomlTable, kind: type, change: Callable[[str, FileRef, str]
         return change(key, refs[key], value) if key in refs and isinstance(value, str) else value
 
     types = dict(keys_of(kind))
-    refs = {key: ref for key, annotation in types.items() if (ref := _ref_in(annotation))}
+    refs = file_refs(kind)
     return {key: visit(key, value) for key, value in table.items()}
 
 

@@ -1,40 +1,40 @@
-"""Finds a strategy, model, mode or the like by name: ours, an installed package's, or in a user's file."""
+"""Finds a strategy, model, mode or the like by name: ours, an installed package's, or a user's."""
 
 import copy
 import functools
-import hashlib
 import importlib
-import importlib.util
 import inspect
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
 from lowtide_core.errors import Refused, require, suggestion
-from lowtide_core.processes.watchdog import watched
+from lowtide_core.plugins.files import UserFile, forget_files, is_users_module
+from lowtide_core.plugins.objects import REFERENCE, is_object_reference, load_object, shared_object
+
+__all__ = ["Registry", "call_with", "check_arguments", "forget_files", "imported_files", "is_file_reference"]
+__all__ += ["is_users_module", "names_code", "split_reference"]
 
 T = TypeVar("T")
 
-_USERS = "_lowtide_user_"  # begins the module name of each user's file
 _HELPERS = ("_", "base", "interface", "support")
 
 
 def is_file_reference(name: str) -> bool:
-    """Whether `name` has the form `path/to/file.py:attribute` or `path/to/file.py`."""
-    return name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
+    """Whether `name` has the form `path/to/file.py:attribute` or `path/to/file.py`, or stands for a Python object."""
+    return name.endswith(".py") or name.rpartition(":")[0].endswith(".py") or is_object_reference(name)
 
 
-def is_users_module(name: str) -> bool:
-    return name.startswith(_USERS)
+def imported_files(path: Path) -> dict[str, bytes]:
+    """The content of the files beside a user's file that it imports, by their paths within its folder."""
+    return UserFile.read(path).imports if path.suffix == ".py" else {}
 
 
 def names_code(settings: object) -> bool:
-    """Whether any text in a table of settings names a Python file, or what an installed package adds to Lowtide."""
+    """Whether a table of settings names a Python file or object, or what an installed package adds to Lowtide."""
     from importlib.metadata import entry_points  # slow to import
 
     def texts(value: object) -> list[str]:
@@ -44,7 +44,10 @@ def names_code(settings: object) -> bool:
 
     installed = entry_points()
     added = {entry.name for g in installed.groups if g.startswith("lowtide.") for entry in installed.select(group=g)}
-    return any(re.search(r"\.py($|[:,])", text) or text.partition(":")[0] in added for text in texts(settings))
+    return any(
+        re.search(r"\.py($|[:,])", text) or is_object_reference(text) or text.partition(":")[0] in added
+        for text in texts(settings)
+    )
 
 
 def call_with(function: Callable[..., T], arguments: Mapping[str, Any], key: str, *first: object) -> T:
@@ -63,6 +66,8 @@ def check_arguments(function: Callable[..., object], arguments: Mapping[str, Any
 
 
 def split_reference(name: str) -> tuple[Path, str]:
+    if found := REFERENCE.fullmatch(name):
+        return Path(found[1]), found[1]
     path, _, attribute = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     return Path(path), attribute
 
@@ -93,8 +98,10 @@ class Registry(Generic[T]):
     def load(self, name: str) -> T:
         if name in self.built_in() or self.entry_points is None:
             return self.load_built_in(name)
+        if is_object_reference(name):
+            return cast(T, shared_object(name))
         if is_file_reference(name):
-            return self._from_file(name, _read(name), afresh=False)
+            return self._from_file(name, UserFile.read(split_reference(name)[0]), afresh=False)
         from importlib.metadata import entry_points  # slow to import, and rarely needed
 
         for entry in entry_points(group=self.entry_points, name=name):
@@ -103,14 +110,16 @@ class Registry(Generic[T]):
 
     def reloader(self, name: str) -> Callable[[], T]:
         """Each call of the result runs a user's file anew, as it is now, so that its globals start from scratch."""
+        if is_object_reference(name):
+            return cast(Callable[[], T], functools.partial(load_object, name))
         if is_file_reference(name):
-            return functools.partial(self._from_file, name, _read(name), afresh=True)
+            return functools.partial(self._from_file, name, UserFile.read(split_reference(name)[0]), afresh=True)
         return functools.partial(self.load, name)
 
-    def _from_file(self, name: str, source: bytes, *, afresh: bool) -> T:
+    def _from_file(self, name: str, file: UserFile, *, afresh: bool) -> T:
         path, attribute = split_reference(name)
         attribute = attribute or self.attribute
-        module = _run_file(path.resolve(), source, afresh=afresh)
+        module = file.load(afresh=afresh)
         require(hasattr(module, attribute), f"{path} defines no '{attribute}'. Write it as FILE.py:NAME.")
         return cast(T, getattr(module, attribute))
 
@@ -119,31 +128,3 @@ class Registry(Generic[T]):
 def _module_names(package: str) -> tuple[str, ...]:
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
     return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith(_HELPERS)))
-
-
-def forget_files() -> None:
-    """Users' files run anew when they are next loaded."""
-    for name in [name for name in sys.modules if is_users_module(name)]:
-        del sys.modules[name]
-
-
-def _read(name: str) -> bytes:
-    path = split_reference(name)[0].resolve()
-    require(path.is_file(), f"There is no file {path}.")
-    return path.read_bytes()
-
-
-def _run_file(path: Path, source: bytes, *, afresh: bool) -> ModuleType:
-    """Imports by path under a private name, so that a user's `broker.py` cannot shadow ours."""
-    name = _USERS + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
-    if afresh or name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            with watched(f"The file {path.name}", loading=True):
-                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        except Exception as error:
-            del sys.modules[name]
-            raise Refused(f"{path} could not be loaded: {type(error).__name__}: {error}") from error
-    return sys.modules[name]
