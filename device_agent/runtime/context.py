@@ -70,6 +70,11 @@ class DeviceContext:
         """Of one training."""
         return self.estimates.work_size
 
+    @property
+    def weight(self) -> float:
+        """Of the device's model in an average."""
+        return self.run.weight or self.work_size.samples
+
     def workload_context(self, round: int, state: LocalState | None = None) -> Context:
         return self.workload.context(round, self.run.device_index, None if state is None else state["workload"])
 

@@ -76,6 +76,7 @@ class Request:
     step: int = 0
     payload: PayloadRef | None = None
     retry: bool = False  # it was sent before, so its body is left out
+    weight: float | None = None  # of a neighbour's model in `cfa`, where that is not the whole number in `step`
 
 
 @dataclass(frozen=True, slots=True)
