@@ -13,6 +13,7 @@ from device_agent.runtime.service import drive_agent
 from device_agent.runtime.state_dir import StateDir
 from lowtide.runner.handle import RunHandle
 from lowtide.runner.live import coordinate
+from lowtide.simulation.device_states import keep_latest_states
 from lowtide.simulation.fleet import build_fleet
 from lowtide_broker.access import Tokens
 from lowtide_coordinator.config.resolved import ResolvedExperiment
@@ -61,6 +62,7 @@ def run_locally(handle: RunHandle, workers: int | None = None) -> None:
                 "A process that was training the model", _host_agents, resolved, scratch, endpoints[1 + index :: count]
             )
         asyncio.run(_supervise(handle, endpoints[0], names, children))
+    keep_latest_states(scratch, names)
 
 
 def allow_sockets(connections: int) -> None:

@@ -9,6 +9,7 @@ from device_agent.runtime.state import FORMAT, AgentState
 from device_agent.runtime.state_dir import StateDir
 from lowtide.runner.handle import RunHandle
 from lowtide.simulation.bus import Bus
+from lowtide.simulation.device_states import keep_latest_states
 from lowtide.simulation.fleet import build_fleet
 from lowtide.simulation.hindsight import hindsight_grams
 from lowtide.simulation.snapshots import ReplaySnapshot, Snapshots
@@ -74,13 +75,17 @@ def replay(handle: RunHandle, workers: int | None = None) -> None:
     with worker_pool(resolved, workers) as pool, fewer_collections():
         bus, agents = Bus(notify, pool), {device.name: start_agent(device) for device in devices}
         bus.now = snapshot.now
-        head = None if snapshot.agents else bus.add(coordinator, save)
+        head = None if snapshot.coordinator else bus.add(coordinator, save)
         for agent in agents.values():
             bus.add(agent)
         if head is None:  # they load their data before a round can open
             bus.run(lambda: bus.idle)
             head = bus.add(coordinator, save)
         bus.run(lambda: head.stopped)
+    if resolved.policy.trains:
+        end = coordinator.progress.round
+        snapshots.save(end, ReplaySnapshot.at_end(end * round_s, agents), last=True)
+        keep_latest_states(scratch, agents)
     if (least := hindsight_grams(resolved, devices)) is not None:
         handle.folder.store.set_value("hindsight", least)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from device_agent.runtime.agent import Agent
@@ -24,15 +24,28 @@ class ReplaySnapshot:
     def update(self, coordinator: Coordinator, agents: Mapping[str, Agent]) -> None:
         for name, agent in agents.items():
             if agent.port.now >= self.now:  # the others have had no event since
-                plain = records.unstructure(agent.snapshot())
-                del plain["run"]["config"]
-                self.agents[name] = records.pack(plain)
+                self.agents[name] = _packed(agent.snapshot())
         self.now, self.coordinator = coordinator.port.now, coordinator.snapshot()
+
+    @classmethod
+    def at_end(cls, now: float, agents: Mapping[str, Agent]) -> "ReplaySnapshot":
+        """If the run is extended, every party starts from this as it would after a restart."""
+        snapshot = cls(now)
+        for name, agent in agents.items():
+            snapshot.agents[name] = _packed(replace(agent.snapshot(), session=None), finished=False)
+        return snapshot
 
     def state_of(self, name: str, config: RunConfig) -> AgentState:
         plain = records.parse(self.agents[name])
         plain["run"]["config"] = records.unstructure(config)
         return records.structure(plain, AgentState)
+
+
+def _packed(state: AgentState, **changes: object) -> bytes:
+    plain = records.unstructure(state)
+    del plain["run"]["config"]
+    plain["run"] |= changes
+    return records.pack(plain)
 
 
 class Snapshots:
@@ -46,6 +59,6 @@ class Snapshots:
             return records.unpack(self._blobs.get(str(round)), ReplaySnapshot)
         return None
 
-    def save(self, round: int, snapshot: ReplaySnapshot) -> None:
+    def save(self, round: int, snapshot: ReplaySnapshot, *, last: bool = False) -> None:
         self._blobs.put(str(round), records.pack(snapshot), durable=True)
-        self._blobs.keep_only({str(round - 1), str(round)})
+        self._blobs.keep_only({str(round)} if last else {str(round - 1), str(round)})

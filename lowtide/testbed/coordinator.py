@@ -21,6 +21,7 @@ from lowtide.testbed.grid import DefaultGrid
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.storage.description import changed_settings
+from lowtide_coordinator.storage.extension import with_rounds_of
 from lowtide_coordinator.storage.record import Record
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_core.errors import Refused, require
@@ -89,7 +90,8 @@ def _find_begun_run(testbed: Testbed, source: str | Path | None, table: TomlTabl
             if stored.format == 1 and selection["per_round"] == min(4, fleet["devices"]):  # its default on a testbed
                 kept["selection"] = {"per_round": selection["per_round"]}
             experiment = resolve(merged(kept, table), fleet["devices"])
-            if changed_settings(stored, as_table(experiment), TESTBED.kind):
+            wanted = as_table(experiment)
+            if changed_settings(with_rounds_of(stored, wanted) if out else stored, wanted, TESTBED.kind):
                 continue
             if (folder := out or _default_folder(testbed, source, experiment)).resolve() == begun.resolve():
                 grid = DefaultGrid(experiment.server_grid, "which the run began with")

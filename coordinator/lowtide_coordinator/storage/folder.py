@@ -1,4 +1,4 @@
-"""A run is a folder. The same command on the same folder resumes it; any other is refused."""
+"""A run is a folder. The same command on the same folder resumes it, or with more rounds extends it."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
 from lowtide_coordinator.storage.description import describe, differences, grid_hours
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
+from lowtide_coordinator.storage.extension import SCRATCH, extended, extends
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
@@ -28,17 +29,20 @@ from lowtide_coordinator.storage.untrained import why_untrained
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.files import write_atomically
 from lowtide_core.locks import locked
+from lowtide_core.plugins.objects import FOLDER, is_object_reference, stored_file
+from lowtide_core.protocol import records
 from lowtide_core.runtime.blob_store import FolderBlobStore, MemoryBlobStore
 
 _SUMMARY_EVERY_S = 5.0
-_OUTPUTS = ("summary.json", "experiment.json", "rounds.csv", "ledger.csv", "model.safetensors", "report.html")
+_OUTPUTS = ["summary.json", "experiment.json", "rounds.csv", "ledger.csv", "model.safetensors", "report.html"]
+_OUTPUTS += ["pretrained"]
 
 
 class RunFolder:
     """An open run's database, blobs and exported files."""
 
     def __init__(self, path: Path, resolved: ResolvedExperiment, store: Store) -> None:
-        self.path, self.store, self.scratch = path, store, path / ".work"  # that is deleted when the run finishes
+        self.path, self.store, self.scratch = path, store, path / SCRATCH
         self.blobs = FolderBlobStore(self.scratch / "coordinator") if resolved.policy.trains else MemoryBlobStore()
         if store.format == 1:
             upgrade_blobs(self.blobs, resolved.workload.spec)
@@ -85,11 +89,13 @@ class RunFolder:
                 test, _ = model.evaluate(self.store.progress().round - 1)
                 if "accuracy" in test:
                     self.store.set_value("model_accuracy", test["accuracy"])
+            self._keep_for_rebuilding()
         self._export()
         summary = dataclasses.replace(summarise(self.store), status="finished")
         _write_json(self.path / "summary.json", summary)
         self.store.set_value("exported", 1)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        if self.resolved.policy.real_devices and "data" in self.resolved.mode.needs:  # it holds devices' own examples
+            shutil.rmtree(self.scratch, ignore_errors=True)
         return summary
 
     def stop(self, error: BaseException) -> None:
@@ -97,6 +103,14 @@ class RunFolder:
         self.store.suspend()
         self._note_time()
         _write_stopped(self.path, self.store, error)
+
+    def _keep_for_rebuilding(self) -> None:
+        """What it takes to build the model again without the data."""
+        workload = self.resolved.workload
+        self.store.set_value("workload", records.pack((workload.config, workload.spec)))
+        if is_object_reference(workload.config.model.name):
+            (self.path / FOLDER).mkdir(exist_ok=True)
+            shutil.copy(stored_file(workload.config.model.name), self.path / FOLDER)
 
     def _export(self) -> None:
         self._rounds_file.rewrite()
@@ -154,7 +168,8 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
         raise Refused(f"The folder {path} cannot be made: {error.strerror}.") from error
     try:
         with locked(path / LOCK, f"Another coordinator is running in {path}. Stop it, or choose another --out."):
-            if database.exists() and _check_same(path, description):
+            longer = database.exists() and extends(path, description)
+            if database.exists() and not longer and _check_same(path, description):
                 yield None
                 return
             if not (resumable := resolved.policy.trains) or not database.exists():
@@ -162,6 +177,8 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
                     stale.unlink()
                 Store.create(database, description, secrets.token_hex(4))
             with Store(database, resumable=resumable, by_round=not resolved.policy.real_time) as store:
+                if longer and resumable:
+                    store.reopen(extended(store.description(), description))
                 folder = RunFolder(path, resolved, store)
                 try:
                     yield folder

@@ -3,6 +3,7 @@ import json
 import sqlite3
 from pathlib import Path
 
+from lowtide_coordinator.accounting.rest import _BEYOND
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.migration import TABLES
 from lowtide_coordinator.storage.progress import Changes, Progress
@@ -18,6 +19,7 @@ CREATE INDEX ledger_by_round ON ledger (round);
 PRAGMA user_version = {FORMAT};
 """
 _AWAITED = "the run stopped before the device reported this work. Resuming it collects the figure"
+_DELETE_STAND_IN = "DELETE FROM ledger WHERE (device, round, activity, attempt) = (?, ?, ?, ?) AND source = 'unknown'"
 _INSERT_ENTRY = f"INSERT INTO ledger VALUES ({', '.join('?' * len(COLUMNS))})"
 
 
@@ -82,6 +84,25 @@ class Store(Record):
             self.database.execute("DELETE FROM ledger WHERE note = ?", (_AWAITED,))
         self.set_value("stopped", "")
 
+    def reopen(self, description: Description) -> None:
+        """Makes a finished run an unfinished one with more rounds, in one transaction. Its devices must join again.
+
+        Rows that were added only to close the ledger go, since they are worked out anew at the next end.
+        """
+        progress = dataclasses.replace(self.progress(), fleet_joined=False, ended="", released=False, finished=False)
+        values = {"description": json.dumps(dataclasses.asdict(description)), "progress": records.pack(progress)}
+        with self.database as database:
+            for device in self.devices():
+                stand_ins = ((row.device, row.round, row.activity, row.attempt) for row in device.unreported_rows())
+                database.executemany(_DELETE_STAND_IN, stand_ins)
+                self._devices[device.device_index] = dataclasses.replace(
+                    device, participation="joining", estimates=None, result=None, until=0, lease_s=0.0
+                )
+            self._write_pending(with_devices=True)
+            database.execute("DELETE FROM ledger WHERE instr(note, ?)", (_BEYOND,))
+            database.execute("DELETE FROM properties WHERE key IN ('exported', 'hindsight')")
+            database.executemany("REPLACE INTO properties VALUES (?, ?)", values.items())
+
     def set_description(self, description: Description) -> None:
         self.set_value("description", json.dumps(dataclasses.asdict(description)))
 
@@ -93,7 +114,7 @@ class Store(Record):
             self.database.executemany("REPLACE INTO devices VALUES (?, ?)", rows)
             self._devices.clear()
 
-    def set_value(self, key: str, value: str | float) -> None:
+    def set_value(self, key: str, value: str | float | bytes) -> None:
         with self.database:
             self.database.execute("REPLACE INTO properties VALUES (?, ?)", (key, value))
 
