@@ -19,7 +19,7 @@ def agent(
     home: HomeOption = None,
     once: Annotated[bool, typer.Option("--once", help="Stop after one experiment.")] = False,
     data: Annotated[str | None, option("PATH", "This device's own examples, or its copy of the data set.")] = None,
-    model: Annotated[str | None, option("FILE.py:NAME", "The model, where the run trains its own.")] = None,
+    model: Annotated[str | None, option("FILE.py:NAME", "The model, or hf:NAME, if the run has its own.")] = None,
     environment: Annotated[str | None, option("FILE.py:NAME", "The environment, where the run has its own.")] = None,
     workload: Annotated[str | None, option("FILE.py:NAME", "The workload, likewise.")] = None,
     algorithm: Annotated[str | None, option("FILE.py:NAME", "The algorithm, likewise, if it acts on devices.")] = None,

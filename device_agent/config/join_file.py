@@ -14,6 +14,7 @@ from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import CodeOrName, DataPath, TraceFile
 from lowtide_core.grid.clock import time_zone
 from lowtide_core.grid.round_intensity import ALL_HOURS
+from lowtide_core.hub import ModelOrName
 from lowtide_core.mqtt.connection import Endpoint, trusting
 from lowtide_core.protocol import topics
 from lowtide_core.settings import parse_file, read_toml
@@ -50,7 +51,7 @@ class JoinFile:
     meter: CodeOrName | None = None
     profile: ProfileOrName | None = None
     data: DataPath | None = None
-    model: CodeOrName | None = None
+    model: ModelOrName | None = None
     environment: CodeOrName | None = None
     workload: CodeOrName | None = None
     algorithm: CodeOrName | None = None

@@ -199,7 +199,10 @@ class Agent(Machine):
             return
         if (instructions.incarnation, instructions.sequence) <= client.run.last_instructions:
             return
-        config = client.run.config
+        config, restarted = client.run.config, instructions.incarnation > client.run.last_instructions[0]
+        if restarted and instructions.round >= config.rounds and not instructions.finished:
+            self._ask_for_config(client)
+            return
         if config.clock.wall and instructions.clock_start != config.clock.start and not client.busy:
             client.leave()
             client.run.config = replace(config, clock=replace(config.clock, start=instructions.clock_start))
@@ -216,6 +219,15 @@ class Agent(Machine):
             self._stop_if_done()
         self._wake.notify_all()
 
+    def _ask_for_config(self, client: RunClient) -> None:
+        """The run goes on past its last round, so it has been extended. A check-in with no run fetches the config."""
+        if client.runner is not None and client.busy:
+            client.runner.leave()  # it checks in once that work has ended and is recorded
+        else:
+            client.leave()
+            self._client = None
+            self._check_in()
+
     def _stop_if_done(self) -> None:
         """Where the coordinator has finished without this device's last rows, they stay in its own ledger."""
         if self._client is not None and (self._client.done or (self._abandoned and self._client.run.finished)):
@@ -230,8 +242,9 @@ class Agent(Machine):
             self._check_in()
             return
         paused = next((run for run in state.paused if run.run == instructions.run), None)
-        if state.run is not None and state.run.run == instructions.run:  # it is being upgraded
-            state.run.config = config
+        if state.run is not None and state.run.run == instructions.run:  # it is being upgraded, or extended
+            state.run.config, state.run.last_instructions = config, (instructions.incarnation, instructions.sequence)
+            state.run.finished &= instructions.finished
         elif instructions.finished and paused is None:
             return
         elif client is not None and client.runner is not None and client.busy:

@@ -15,11 +15,12 @@ import numpy as np
 from lowtide_coordinator.config.experiment import ServerRatios
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.storage.record import FORMAT, Description
-from lowtide_core import __version__
+from lowtide_core import __version__, hub
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
 from lowtide_core.format_1 import mark_traces
+from lowtide_core.plugins import imported_files
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import POLICIES, RunKind
 from lowtide_core.settings import as_table
@@ -36,8 +37,12 @@ def describe(resolved: ResolvedExperiment) -> Description:
     hashes |= {f"grid {signal.info.label}": signal.info.sha256 for signal in resolved.signals.values()}
     hashes |= {f"profile {p.name}": hashlib.sha256(records.pack(p)).hexdigest() for p in resolved.profiles}
     for key, ref, _, paths in named_files(experiment):
-        if ref.hashed:
+        if ref.hashed and not paths[0].is_dir():
             hashes[f"{key} file"] = hashlib.sha256(b"".join(read_bytes(path, 1 << 30) for path in paths)).hexdigest()
+            for name, source in imported_files(paths[0]).items():
+                hashes[f"{key} import {name}"] = hashlib.sha256(source).hexdigest()
+    if hub.is_pretrained(experiment.model.name):
+        hashes["pretrained model"] = resolved.workload.spec.fingerprint
     size = resolved.workload.work_size(resolved.workload.spec.samples or 1)
     return Description(
         FORMAT,

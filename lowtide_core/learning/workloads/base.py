@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from lowtide_core.accounting.cost import WorkSize
@@ -81,6 +82,9 @@ class ResolvedWorkload(Workload):
     def export(self, model: Tensors) -> Tensors:
         """What goes into the model file, frozen tensors included."""
         return model
+
+    def save_extras(self, model: Tensors, folder: Path) -> None:
+        """Writes the final model into the run's folder in any further format that it has."""
 
     def data_sha256(self) -> str | None:
         return None
