@@ -14,6 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 NATIVE = ("numpy", "torch")
 PURE = "cattrs charset_normalizer dateutil filelock lazy_loader msgpack paho platformdirs pooch tomli_w typer tzdata"
+PURE += " threadpoolctl"
 
 
 def main() -> None:

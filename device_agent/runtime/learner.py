@@ -1,6 +1,7 @@
 """A device's training: the workload inside the algorithm, and the state that each keeps."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -24,12 +25,13 @@ class Learner:
     workload: ResolvedWorkload
     codec: UpdateCodec
     algorithm: ResolvedAlgorithm = field(default_factory=ResolvedAlgorithm)
+    start: Callable[[Tensors], Tensors] = dict  # gives a simulated device's initial model the weights of a warm start
 
     def completed(self, shared: Tensors, state: LocalState) -> Tensors:
         """With the tensors that the device keeps for itself."""
         if not self.algorithm.personal:
             return shared
-        return (state["personal"] or self.workload.initial(self.workload.context())) | shared
+        return (state["personal"] or self.start(self.workload.initial(self.workload.context()))) | shared
 
     def train(self, model: Tensors, extras: Tensors, round: int, index: int, state: LocalState) -> Update:
         """`model` and the Update hold the shared tensors alone."""

@@ -34,7 +34,7 @@ def build_fleet(resolved: ResolvedExperiment, scratch: Path = Path()) -> list[De
         own=OwnFiles(production=split.production, demand_response=split.demand_response),
         policy=resolved.policy,
         wake_lock=fleet.wake_lock,
-        shared=Learner(resolved.workload, resolved.codec, resolved.algorithm),
+        shared=Learner(resolved.workload, resolved.codec, resolved.algorithm, resolved.start),
     )
 
     def device(index: int, name: str) -> DeviceConfig:

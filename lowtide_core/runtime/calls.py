@@ -53,12 +53,20 @@ class Calls:
         self._served: dict[str, _Served] = {}
 
     def call(
-        self, party: str, subject: str, round: int, body: Blob = b"", *, step: int = 0, deadline: float = math.inf
+        self,
+        party: str,
+        subject: str,
+        round: int,
+        body: Blob = b"",
+        *,
+        step: int = 0,
+        weight: float | None = None,
+        deadline: float = math.inf,
     ) -> Coroutine[Blob]:
         """The response's body. Raises Declined."""
         payload = yield from self._offer_if_large(party, body)
         self.number += 1
-        request = Request(self.number, subject, round, step, payload.ref if payload else None)
+        request = Request(self.number, subject, round, step, payload.ref if payload else None, weight=weight)
         call = self._open[party] = _Open(request.call)
         inline = b"" if payload else body
         timeouts = 0

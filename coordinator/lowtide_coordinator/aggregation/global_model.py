@@ -65,7 +65,7 @@ class GlobalModel:
         self._screens = resolved.policy.trains and not experiment.aggregation.keep_outliers
         self._screens &= experiment.fleet.devices > 1
         stored = split_groups(safetensors.numpy.load(cast(bytes, blobs.get(checkpoint_key(round)))) if round else {})
-        initial = workload.initial(workload.context(state=(begun := Tensors())))
+        initial = resolved.start(workload.initial(workload.context(state=(begun := Tensors()))))
         self._personal = {name: tensor for name, tensor in initial.items() if name in self._algorithm.personal}
         self._names = list(initial)
         self._model = {name: (stored["model"] if round else initial)[name] for name in self._algorithm.shared(initial)}

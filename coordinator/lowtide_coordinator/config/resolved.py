@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, time as time_of_day
 from statistics import fmean
 from typing import Self
@@ -11,6 +11,7 @@ from typing import Self
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
+from lowtide_coordinator.storage.warm_start import WarmStart
 from lowtide_core.accounting.accountant import CarbonAccountant
 from lowtide_core.accounting.coefficients import GRID, Coefficient, Coefficients, load_coefficients
 from lowtide_core.accounting.cost import Cost
@@ -60,6 +61,7 @@ class ResolvedExperiment:
     link: Link
     deadline_s: float
     warnings: tuple[str, ...]
+    start: WarmStart = field(default_factory=WarmStart)
 
     @property
     def device_names(self) -> list[str]:
@@ -141,10 +143,18 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         _check_coverage(signal, clock, rounds)
 
     workload = build_workload(experiment.task_config, policy)
+    _check_workload(workload, experiment, mode, strategy)
+    warnings = [*warnings, *workload.warnings]
     algorithm = ResolvedAlgorithm.build(experiment.algorithm, workload, selection.per_round)
     _check_algorithm(algorithm, experiment, mode, strategy)
     layout = algorithm.shared_spec(workload.spec), experiment.compression, experiment.seed, algorithm.extras_bytes
     codec = (UpdateCodec if policy.trains else SizeOnlyCodec)(*layout)
+    require(
+        not (experiment.model.start_from and policy.real_devices and (algorithm.personal or not mode.has_global_model)),
+        "In cfa, and under an algorithm with personal tensors, real devices make their own initial weights, which "
+        "model.start_from cannot reach. Load the weights in the code that builds the model.",
+    )
+    start = WarmStart.build(workload)
     algorithm = algorithm if policy.trains else ResolvedAlgorithm()
     workload = workload if policy.trains else DryWorkload(workload)
     require(codec.model_bytes <= MAX_PAYLOAD_BYTES, f"The model is over the limit of {MAX_PAYLOAD_BYTES} bytes.")
@@ -175,7 +185,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     notes = (*experiment.notes, *warnings)
     learning = workload, algorithm, codec
     resolved = ResolvedExperiment(
-        experiment, policy, config, *learning, strategy, mode, signals, profiles, link, deadline_s, notes
+        experiment, policy, config, *learning, strategy, mode, signals, profiles, link, deadline_s, notes, start
     )
     return replace(resolved, config=replace(config, mode_settings=mode.settings(resolved)))
 
@@ -187,17 +197,21 @@ def _check_needs(experiment: Experiment, strategy: Strategy, policy: RunPolicy) 
         policy.trains or not (strategy.needs_losses or validates),
         f"--no-train gives no losses or accuracies, which {reader} needs.",
     )
-    require(
-        not validates or experiment.data.validation > 0,
-        f"{reader} steers by validation data, never by the test set. "
-        "Set some aside, for instance with data.validation = 0.05.",
-    )
     if strategy.needs_details and not policy.real_devices and not experiment.fleet.share_details:
         raise Refused(f"The strategy {name} needs each device's details. Set fleet.share_details = true.")
     require(
         experiment.fleet.meter is None or (policy.real_time and not policy.real_devices),
         "fleet.meter is for `lowtide run`: a replay uses profiles, and a testbed's device names its own meter.",
     )
+
+
+def _check_workload(workload: ResolvedWorkload, experiment: Experiment, mode: type[Mode], strategy: Strategy) -> None:
+    name, stop = experiment.selection.strategy, experiment.stop
+    if (strategy.needs_validation or stop.needs_validation) and (cure := workload.why_no_validation()):
+        reader = "[stop]" if stop.needs_validation else name
+        raise Refused(f"{reader} steers by validation data, never by the test set. {cure}")
+    if mode.selects and strategy.needs_losses and (reason := workload.why_no_losses(probes=strategy.probes)):
+        raise Refused(f"The strategy {name} chooses by loss, but {reason}")
 
 
 def _check_algorithm(

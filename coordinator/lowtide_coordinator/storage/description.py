@@ -34,6 +34,7 @@ _MOST_GRID_VALUES = 10_000
 def describe(resolved: ResolvedExperiment) -> Description:
     experiment = resolved.experiment
     hashes = {"model layout": resolved.config.model_spec.fingerprint, "data": resolved.workload.data_sha256()}
+    hashes["model.start_from"] = resolved.start.sha256
     hashes |= {f"grid {signal.info.label}": signal.info.sha256 for signal in resolved.signals.values()}
     hashes |= {f"profile {p.name}": hashlib.sha256(records.pack(p)).hexdigest() for p in resolved.profiles}
     for key, ref, _, paths in named_files(experiment):

@@ -81,7 +81,7 @@ class ConsensusDevice(DeviceMode):
         return b""
 
     def _initial(self) -> Tensors:
-        return self.context.workload.initial(self.context.workload_context(0))
+        return self.context.learner.start(self.context.workload.initial(self.context.workload_context(0)))
 
     def _send_served_model(self, round: int) -> Coroutine[TaskOutput]:
         served, codec = (yield from self.context.load_state(round + 1))["served"], self.context.codec.exact
