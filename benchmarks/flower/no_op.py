@@ -6,9 +6,9 @@ Usage: python no_op.py lowtide|device_agent ARGUMENTS...
 import runpy
 import sys
 
-from lowtide_core.learning.workloads.classification import Classification
 from lowtide_core.learning.workloads.interface import Update
+from lowtide_core.learning.workloads.supervised import Supervised
 
-Classification.train = lambda self, model, context: Update(model, 1)
-Classification.evaluate = Classification.warm_up = lambda *_: {}
+Supervised.train = lambda self, model, context: Update(model, 1)
+Supervised.evaluate = Supervised.warm_up = lambda *_: {}
 runpy.run_module(sys.argv.pop(1), run_name="__main__")

@@ -11,24 +11,24 @@ from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.split import cut_benchmarks
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._torch import model_of
-from lowtide_core.learning.workloads.classification import Classification
+from lowtide_core.learning.workloads.supervised import Supervised
 from lowtide_core.limits import MAX_PAYLOAD_BYTES
 from lowtide_profiles.cuts import CutRecording, Side, frozen_sample_macs
 from lowtide_profiles.profile import Profile
 
 
-def workload_to_profile(config: TaskConfig, shape: tuple[int, ...], classes: int | None) -> Classification:
+def workload_to_profile(config: TaskConfig, shape: tuple[int, ...], classes: int | None) -> Supervised:
     """It reads no data. The shape and the classes default to the data set's."""
     info = Partitions(config.data, 1, 0).info(load=False)
     require(
         4 * config.training.batch_size * math.prod(shape or info.shape) <= MAX_PAYLOAD_BYTES // 8,
         "A batch of that shape is too large to profile. Lower --batch-size.",
     )
-    return Classification(config, model_of(config, shape or info.shape, classes or info.classes).spec(0))
+    return Supervised(config, model_of(config, shape or info.shape, classes or info.classes).spec(0))
 
 
 def record_cuts(
-    workload: Classification, sides: Iterable[Side], meter: Meter, seconds: float, notify: Callable[[str], None]
+    workload: Supervised, sides: Iterable[Side], meter: Meter, seconds: float, notify: Callable[[str], None]
 ) -> Iterator[CutRecording]:
     """Each side runs alone on this machine, for at least `seconds` at each cut. Joules are kept only if measured."""
     work_size = workload.work_size(workload.config.training.batch_size)

@@ -5,11 +5,14 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from lowtide_core import hub
 from lowtide_core.data.datasets import CUSTOM
+from lowtide_core.data.examples import Task
 from lowtide_core.data.settings import Data
-from lowtide_core.errors import Refused, require
+from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import CodeOrName, DataPath
 from lowtide_core.learning.backends.torch.models import MODELS
+from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_core.settings import Arguments
 
 # Gymnasium imports whatever precedes a colon in an id, and a dot could make a file's name.
@@ -26,13 +29,22 @@ _OPTIMIZER_PASSES = {
 }
 _LBFGS_ITERATIONS = 20  # torch's default
 _LEAST_SHARE = 1e-12  # of the learning rate: algorithms divide by the steps' length, so it must not reach 0
+_LOSSES = ("cross-entropy", "mse", "mae")
+_METRICS = ("loss", "accuracy", "macro-f1", "perplexity", "mae", "mse", "rmse", "r2")
+_REGRESSION = frozenset({"mae", "mse", "rmse", "r2"})
+
+
+def own_name(reference: str) -> str:
+    """The NAME of a user's loss or metric, given as FILE.py:NAME or, on the wire, custom:NAME. Else nothing."""
+    source, _, name = reference.rpartition(":")
+    return name if source == CUSTOM or source.endswith(".py") else ""
 
 
 @dataclass(frozen=True)
 class Model:
     """The experiment's `[model]` table."""
 
-    name: CodeOrName = "mlp"
+    name: hub.ModelOrName = "mlp"
     args: Arguments = field(default_factory=dict, hash=False)
     lora: Arguments = field(default_factory=dict, hash=False)  # for peft's LoraConfig
     start_from: DataPath | None = None  # a run's folder or a model file, in place of the initial weights
@@ -45,6 +57,10 @@ class OwnWorkload:
     name: CodeOrName | None = None
     args: Arguments = field(default_factory=dict, hash=False)
     macs: float | None = None  # multiply-accumulates for each sample of a training; default: counted or calibrated
+
+    def __post_init__(self) -> None:
+        require(self.macs is None or 1 <= self.macs <= 1e18, "macs must be from 1 to 1e18.")
+        require(self.name or not (self.args or self.macs), "args and macs need a name, as FILE.py:NAME.")
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,8 @@ class Training:
     decay: float = 0.1  # the share of the learning rate that is left after `decay_rounds`
     decay_rounds: int | None = None  # never the run's `rounds`, so that extending a run leaves its past as it was
     warmup_rounds: int = 0
+    loss: CodeOrName | None = None  # default: mse for a regression, and else cross-entropy
+    metrics: tuple[CodeOrName, ...] = ()
 
     def __post_init__(self) -> None:
         require(self.epochs >= 1, "epochs must be at least 1.")
@@ -79,6 +97,18 @@ class Training:
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0.")
         require((self.weight_decay or 0) >= 0, "weight_decay cannot be negative.")
         require("lr" not in self.optimizer_args, "the learning rate is learning_rate, not optimizer_args.lr.")
+        require(not self.is_lbfgs or self.clip_norm is None, "lbfgs needs the true gradient. Remove clip_norm.")
+        require(type(self.optimizer_args.get("max_iter", 1)) is int, "optimizer_args.max_iter must be a whole number.")
+        for kind, names, known in (
+            ("loss", [self.loss] if self.loss else [], _LOSSES),
+            ("metric", self.metrics, _METRICS),
+        ):
+            for name in names:
+                hint = f"{suggestion(name, known)} For your own, write FILE.py:NAME."
+                require(name in known or own_name(name).isidentifier(), f"there is no {kind} '{name}'. {hint}")
+        own = [own_name(name) for name in self.metrics if own_name(name)]
+        require(not {"loss", "samples", "utility"} & set(own), "a metric cannot be named loss, samples or utility.")
+        require(len(set(self.metric_names)) == len(self.metrics), "metrics has a name twice.")
         require(0 < self.decay <= 1, "decay must be above 0 and at most 1.")
         require(self.warmup_rounds >= 0, "warmup_rounds cannot be negative.")
         if self.schedule == "constant":
@@ -88,6 +118,22 @@ class Training:
                 (self.decay_rounds or 0) >= 1,
                 f"the {self.schedule} schedule needs decay_rounds, over which the learning rate falls.",
             )
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """As they appear in results: FILE.py:NAME as NAME."""
+        return tuple(own_name(name) or name for name in self.metrics)
+
+    @property
+    def implied_task(self) -> Task | None:
+        amounts = self.loss in _REGRESSION or (
+            self.loss != "cross-entropy" and not _REGRESSION.isdisjoint(self.metrics)
+        )
+        return "regression" if amounts else None
+
+    @property
+    def is_lbfgs(self) -> bool:
+        return self.optimizer.lower() == "lbfgs"
 
     @property
     def uses_torch_optim(self) -> bool:
@@ -122,9 +168,7 @@ class Training:
     @property
     def gradients_per_step(self) -> int:
         """The most that one step computes. Only L-BFGS takes more than one."""
-        if self.optimizer.lower() != "lbfgs":
-            return 1
-        return int(self.optimizer_args.get("max_iter", _LBFGS_ITERATIONS))
+        return int(self.optimizer_args.get("max_iter", _LBFGS_ITERATIONS)) if self.is_lbfgs else 1
 
     @property
     def update_macs(self) -> int:
@@ -136,7 +180,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Reinforcement:
-    """The experiment's `[reinforcement]` table. Without an environment, the workload is classification."""
+    """The experiment's `[reinforcement]` table. Without an environment, learning is supervised."""
 
     environment: CodeOrName | None = None  # a Gymnasium id, "robot-grid" or FILE.py:NAME
     steps: int = 500  # that a device takes in a round
@@ -202,7 +246,33 @@ class TaskConfig:
         """Its file in `lowtide_core.learning.workloads`."""
         if self.workload.name:
             return CUSTOM
-        return "q-learning" if self.reinforcement.environment else "classification"
+        return "q-learning" if self.reinforcement.environment else "supervised"
+
+    @property
+    def loss(self) -> str:
+        return self.training.loss or ("mse" if self.data.task == "regression" else "cross-entropy")
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """Those of an evaluation: the chosen ones, and the usual ones of the task."""
+        training, task = self.training, self.data.task
+        if task == "regression":  # a user's loss may train outputs of any shape
+            return training.metrics or (() if own_name(self.loss) else ("mae", "rmse", "r2"))
+        usual = ("perplexity", "accuracy") if task == "tokens" else ("accuracy",)
+        return (*training.metrics, *(name for name in usual if name not in training.metric_names))
+
+    def check_task(self) -> None:
+        """Raises Refused if the loss or a metric does not suit the task that the data turned out to have."""
+        task = self.data.task or "classification"
+        if task == "regression":
+            unfit = {self.loss, *self.metrics} & {"cross-entropy", *_METRICS} - {"loss", *_REGRESSION}
+        else:
+            unfit = {self.loss} & _REGRESSION
+        require(
+            not unfit,
+            f"The task is {task}, which has no {' or '.join(sorted(unfit))}. "
+            "Change training.loss or training.metrics, or set data.task.",
+        )
 
     def public(self) -> "TaskConfig":
         """As it is sent to devices: with no path, and no name that could load code."""
@@ -210,7 +280,8 @@ class TaskConfig:
         model = replace(self.model, name=name, start_from=None)
         workload = replace(self.workload, name=self.workload.name and CUSTOM)
         data, reinforcement = self.data.public(), self.reinforcement.public()
-        return replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
+        config = replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
+        return config._with_functions_in(CUSTOM)
 
     def with_own_files(self, own: OwnFiles) -> "TaskConfig":
         config = self.public()
@@ -219,9 +290,30 @@ class TaskConfig:
             require(own.workload, "The run has a workload of its own. Start the agent with --workload FILE.py:NAME.")
             config = replace(config, workload=replace(config.workload, name=own.workload))
         elif model.name == CUSTOM:
-            require(own.model, "The run trains a model of its own. Start the agent with --model FILE.py:NAME.")
+            require(
+                own.model, "The run trains a model of its own. Start the agent with --model FILE.py:NAME, or hf:NAME."
+            )
             model = replace(model, name=str(own.model))
+            if data.tokenizer == CUSTOM and hub.is_pretrained(model.name):
+                data = replace(data, tokenizer=model.name)
+        if needed := [own_name(name) for name in (config.loss, *config.training.metrics) if own_name(name)]:
+            require(
+                own.model and is_file_reference(own.model),
+                f"The run has a loss or metric of its own. Start the agent with --model FILE.py, whose file defines "
+                f"{' and '.join(needed)}.",
+            )
+            config = config._with_functions_in(str(split_reference(str(own.model))[0]))
         if own.data is not None:
             data = replace(data, dir=own.data) if data.is_built_in else data.read_from(own.data)
         reinforcement = config.reinforcement.with_own(own.environment)
         return replace(config, model=model, data=data, reinforcement=reinforcement, own_files=True)
+
+    def _with_functions_in(self, source: str) -> "TaskConfig":
+        """With a user's loss and metrics taken from there. Devices need the metrics only if they hold examples out."""
+
+        def moved(name: str) -> str:
+            return f"{source}:{own_name(name)}" if own_name(name) else name
+
+        training, devices_score = self.training, self.data.partition == "local" and self.data.held_out
+        metrics = tuple(moved(name) for name in training.metrics if devices_score or not own_name(name))
+        return replace(self, training=replace(training, loss=training.loss and moved(training.loss), metrics=metrics))

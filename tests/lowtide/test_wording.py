@@ -18,7 +18,7 @@ from lowtide.report.study import read_study
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.storage.flags import FLAGS
 from lowtide_coordinator.storage.summary.trouble import Problem
-from lowtide_core.learning.workloads.classification import Classification
+from lowtide_core.learning.workloads.supervised import Supervised
 from lowtide_core.runtime.policy import REPLAY
 from tests.support import read_csv, run_tiny, tiny
 from tests.support.whole_device import MeteredWorld
@@ -48,14 +48,14 @@ def plain(tmp_path_factory):
 
 
 def test_a_device_whose_trainings_fail_is_named_with_its_error(tmp_path, monkeypatch):
-    train = Classification.train
+    train = Supervised.train
 
     def failing(self, model, context):
         if context.device == 1:
             raise OSError("the card is unreadable")
         return train(self, model, context)
 
-    monkeypatch.setattr(Classification, "train", failing)
+    monkeypatch.setattr(Supervised, "train", failing)
     run_tiny(tmp_path, {"selection.strategy": "round-robin"})  # device-1 has rounds 0 and 3
     (problem,) = (each for each in summary(tmp_path)["problems"] if each["flag"] == "dropped")
     assert [problem[key] for key in ("device", "rounds", "first_round", "last_round")] == ["device-1", 2, 0, 3]

@@ -25,10 +25,11 @@ class Cut:
     last: bool = False  # the head is the whole model, and nothing crosses
     raw: bool = False  # the head has no weights, so it would send the data itself; no policy chooses it
     generator_bytes: int = 0  # where both halves draw random numbers, the generator goes to and fro
+    label_values: int = 1  # for each sample: a regression's targets, or a sequence's labels
 
     def up_bytes(self, samples: int) -> int:
         """One batch's activations and labels."""
-        return 0 if self.last else 4 * samples * (math.prod(self.shape) + 1) + self.generator_bytes
+        return 0 if self.last else 4 * samples * (math.prod(self.shape) + self.label_values) + self.generator_bytes
 
     def down_bytes(self, samples: int) -> int:
         """One batch's gradients. A head with nothing to train needs none."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def model_of(config: TaskConfig, shape: tuple[int, ...], outputs: int) -> "TorchModel":
     from lowtide_core.learning.backends.torch.model import clean_model
 
-    return clean_model(config.model.name, shape, outputs, config.seed, config.training.device)
+    return clean_model(config, shape, outputs)
 
 
 def spec_of(config: TaskConfig, shape: tuple[int, ...], outputs: int, samples: int, policy: RunPolicy) -> ModelSpec:

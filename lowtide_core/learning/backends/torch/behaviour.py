@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lowtide_core import seeds
+from lowtide_core.data.examples import Input
+from lowtide_core.learning.backends.torch.feed import Feed
 from lowtide_core.learning.backends.torch.model import TorchModel, exclusive_torch
 from lowtide_core.learning.tensors import Behaviour, Outputs
 from lowtide_core.protocol.arrays import Tensors
 
 _SAMPLES, _COLUMNS = 5, 16
+_MOST_SCORES = 1 << 17  # of a sample; a language model has millions
 _TRIALS = 3
 _NUDGE = 1e-4  # of each input: far more than processors differ by, and enough to upset a rounding to 16 bits
 _LEAST_TOLERANCE = 0.005
@@ -70,18 +73,15 @@ def _frozen_sums(model: TorchModel) -> tuple[float, float]:
 @torch.no_grad()
 def _outputs(model: TorchModel, trial: int, *, training: bool, nudged: bool = False) -> NDArray[Any]:
     """A few sums of each sample's scores. Empty if the model fails on these inputs."""
-    # Each sample brightens toward its end, so that a flip or a shift shows even after pooling.
-    size = math.prod(model.shape)
-    inputs = _noise("inputs", (_SAMPLES, size)) ** 2 * np.linspace(0.2, 1, size, dtype=np.float32)
-    inputs = (inputs * (1 + nudged * _NUDGE * _noise(f"nudge {trial}", inputs.shape))).clip(max=1 - _NUDGE)
+    inputs = {each.name: _input(each, model.feed, trial, nudged=nudged) for each in model.feed.inputs}
     model.load(model.initial | _weights(model))
     for layer in model.module.train(training).modules():
         if isinstance(layer, nn.modules.dropout._DropoutNd):
             layer.eval()
     try:
         with seeds.seeding_globals(0), exclusive_torch(trial):  # Python and NumPy draw the same on every machine
-            scores = model.module(torch.from_numpy(inputs).view(_SAMPLES, *model.shape).to(model.device))
-            values: NDArray[Any] = scores.double().cpu().numpy()
+            scores = model.scores(model.feed.tensors(inputs.get("", inputs))).reshape(_SAMPLES, -1)
+            values: NDArray[Any] = scores[:, -_MOST_SCORES:].double().cpu().numpy()
     except Exception:  # a user's model may expect other inputs
         return np.zeros(0)
     finally:
@@ -89,6 +89,19 @@ def _outputs(model: TorchModel, trial: int, *, training: bool, nudged: bool = Fa
         model.load(model.initial)
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % _COLUMNS)))
     return np.asarray(padded.reshape(_SAMPLES, -1, _COLUMNS).sum(axis=1))
+
+
+def _input(each: Input, feed: Feed, trial: int, *, nudged: bool) -> NDArray[Any]:
+    shape, size = (_SAMPLES, *each.shape), math.prod(each.shape)
+    noise = _noise(f"inputs{each.name}", (_SAMPLES, size))
+    if each.name and feed.holds_ids(each):  # mostly 1, since it may be a mask; a lone number may be a length
+        return ((noise > -0.5) | (np.arange(size) == 0)).astype(each.dtype).reshape(shape)
+    if feed.ids:
+        return (noise > 0).astype(np.int64).reshape(shape)
+    # Each sample brightens toward its end, so that a flip or a shift shows even after pooling.
+    inputs = noise**2 * np.linspace(0.2, 1, size, dtype=np.float32)
+    inputs = (inputs * (1 + nudged * _NUDGE * _noise(f"nudge {trial}", inputs.shape))).clip(max=1 - _NUDGE)
+    return np.asarray(inputs.reshape(shape))
 
 
 def _weights(model: TorchModel) -> Tensors:

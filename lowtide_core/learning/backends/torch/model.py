@@ -1,13 +1,13 @@
-"""A torch module, and the copying of its state to and from named tensors."""
+"""The run's torch model: how it is built, traced and shared within a process."""
 
 import contextlib
 import functools
 import hashlib
 import inspect
-import operator
+import itertools
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,24 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lowtide_core import seeds
+from lowtide_core import hub, seeds
 from lowtide_core.accounting.cost import TrainingStep
+from lowtide_core.data.examples import Input, Task
 from lowtide_core.errors import Refused, refusing_failure, require
+from lowtide_core.learning.backends.torch.feed import Feed, Lookups, logits_of, looks_up_inputs
 from lowtide_core.learning.backends.torch.format_1 import counting_layers
 from lowtide_core.learning.backends.torch.hidden_state import checksum
 from lowtide_core.learning.backends.torch.models import MODELS
-from lowtide_core.learning.backends.torch.operations import count_forward, count_step, forward_macs
+from lowtide_core.learning.backends.torch.module import TorchModule, can_travel
+from lowtide_core.learning.backends.torch.operations import count_forward, count_step, disposable_copy, forward_macs
+from lowtide_core.learning.backends.torch.pretrained.loading import build_pretrained
+from lowtide_core.learning.backends.torch.pretrained.lora import adapt
 from lowtide_core.learning.backends.torch.training.fast_steps import quickest_layout
+from lowtide_core.learning.settings import Model, TaskConfig, own_name
 from lowtide_core.learning.tensors import ModelSpec, TensorSpec
+from lowtide_core.plugins import call_with
 from lowtide_core.processes.watchdog import watched
-from lowtide_core.protocol.arrays import Tensors
-
-HALF = (torch.float16, torch.bfloat16)
+from lowtide_core.settings import Arguments
 
 
 @contextlib.contextmanager
@@ -62,67 +67,9 @@ def choose_device(wish: str) -> torch.device:
     return torch.device("cuda")
 
 
-def as_inputs(inputs: NDArray[Any], device: torch.device) -> torch.Tensor:
-    floats = torch.from_numpy(inputs.astype(np.float32)).to(device)
-    return floats.div_(255) if inputs.dtype == np.uint8 else floats
-
-
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """numpy has no bfloat16, in which a frozen base often comes. float32 holds it exactly."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).to_dense().cpu().numpy()
-
-
-def _can_travel(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_complex() and bool(tensor.float().isfinite().all())
-
-
-class TorchModule:
-    """A module, or some blocks of one, whose trainable parameters and buffers can be read and loaded by name.
-
-    A half-precision parameter has a float32 master copy, which is what is optimised and what travels.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        own = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.parameters: dict[str, torch.Tensor] = {
-            name: p.detach().float().requires_grad_() if p.dtype in HALF else p for name, p in own.items()
-        }
-        self.masters = [(p, self.parameters[name]) for name, p in own.items() if p.dtype in HALF]
-        # These cannot be averaged, so they are taken for constants. A causal mask of -inf is one.
-        saved = module.state_dict(keep_vars=True)
-        self._constants = {n: checksum(b) for n, b in module.named_buffers() if n in saved and not _can_travel(b)}
-
-    def buffers(self) -> dict[str, torch.Tensor]:
-        # Looked up anew, because a module may replace a buffer instead of changing it in place.
-        saved = self.module.state_dict(keep_vars=True).keys() - self._constants.keys()
-        return {name: buffer for name, buffer in self.module.named_buffers() if name in saved}
-
-    def tensors(self) -> Tensors:
-        """Raises Refused if a saved buffer that cannot travel has changed, since that change would be lost."""
-        for name, as_built in self._constants.items():
-            require(
-                checksum(operator.attrgetter(name)(self.module)) == as_built,
-                f"The model's buffer {name} changes in training, but cannot be averaged: it must start as finite, real "
-                "numbers. In place of infinity, use a large number.",
-            )
-
-        def copy(tensor: torch.Tensor) -> NDArray[Any]:
-            dtype = torch.float32 if tensor.is_floating_point() else torch.int64
-            return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
-
-        return {name: copy(tensor) for name, tensor in (self.parameters | self.buffers()).items()}
-
-    @torch.no_grad()
-    def load(self, tensors: Tensors) -> None:
-        for name, tensor in (self.parameters | self.buffers()).items():
-            tensor.copy_(torch.from_numpy(np.require(tensors[name], requirements=["W", "A"])))
-        self.round_masters()
-
-    def round_masters(self) -> None:
-        """Copies the master weights into the module."""
-        for own, master in self.masters:
-            own.detach().copy_(master.detach())
 
 
 class TorchModel(TorchModule):
@@ -132,19 +79,26 @@ class TorchModel(TorchModule):
     """
 
     def __init__(
-        self, module: nn.Module, shape: tuple[int, ...], classes: int, device: torch.device, package: str = ""
+        self,
+        module: nn.Module,
+        shape: tuple[int, ...],
+        classes: int,
+        device: torch.device,
+        package: str = "",
+        inputs: tuple[Input, ...] = (),
+        task: Task | None = "classification",
     ) -> None:
+        """`inputs` default to one array of `shape`. With no `task`, the outputs may have any shape."""
         self.shape, self.classes, self.device, self.package = shape, classes, device, package
-        for name, parameter in module.named_parameters():
-            if parameter.requires_grad and parameter.dtype != torch.float32:
-                raise Refused(f"The model's trainable parameters must be float32, and {name} is {parameter.dtype}.")
-        self.macs, self._format_1_macs = _trace(module, shape, classes)
+        feed, scores, self.macs, self._format_1_macs = _trace(module, Feed(inputs or (Input("", shape),)))
+        self.feed, self.output_shape = replace(feed, device=device), _output_shape(scores, task, classes)
         super().__init__(quickest_layout(module.to(device)))
         require(self.parameters, "The model has no parameters to train.")
         for name, parameter in self.parameters.items():
-            require(_can_travel(parameter), f"The model's trainable parameter {name} must start as finite numbers.")
+            require(can_travel(parameter), f"The model's trainable parameter {name} must start as finite numbers.")
         self.initial = self.tensors()
         self._pristine = self._checksum()
+        self._digests: dict[bool, str] = {}
 
     def is_as_built(self) -> bool:
         """Whether nothing that `load` leaves alone has changed."""
@@ -160,7 +114,7 @@ class TorchModel(TorchModule):
         """Counted when first asked for. The coordinator does that, and sends the count to the devices."""
         try:
             with exclusive(0):
-                return count_step(self.module, self.shape, self.device)
+                return count_step(self.module, self.feed)
         except Exception:  # it may fail on these zeros alone; if not, its first training reports the error
             updated = sum(parameter.numel() for parameter in self.parameters.values())
             return TrainingStep(3 * self.macs, 0, updated, frozen=bool(self.frozen()), assumed=True)
@@ -176,20 +130,44 @@ class TorchModel(TorchModule):
         return replace(spec, frozen_bytes=frozen_bytes, format_1_macs=self._format_1_macs)
 
     def digest(self, *, frozen_values: bool = True) -> str:
+        """Of the model as built. It is kept, since a pretrained base takes seconds to read."""
+        if frozen_values not in self._digests:
+            self._digests[frozen_values] = self._digest(frozen_values)
+        return self._digests[frozen_values]
+
+    def _digest(self, frozen_values: bool) -> str:
         digest = hashlib.sha256()
         for name, tensor in self.state_dict().items():
             digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad};".encode())
         for name, layer in self.module.named_modules():
             digest.update(f"{name} {type(layer).__name__};".encode())
         for frozen in self.frozen() if frozen_values else ():
-            digest.update(as_array(frozen).tobytes())
+            digest.update(np.ascontiguousarray(as_array(frozen)).data)
         return digest.hexdigest()[:32]
 
     def frozen(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
 
     def _checksum(self) -> int | None:
-        return checksum(self.module, (self.parameters | self.buffers()).values(), self.package) if self.package else 0
+        if not self.package:
+            return 0
+        trainable = (parameter for parameter in self.module.parameters() if parameter.requires_grad)
+        return checksum(self.module, [*trainable, *self.buffers().values()], self.package)
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    """All that a model is built from."""
+
+    settings: Model
+    shape: tuple[int, ...]
+    classes: int
+    seed: int = 0
+    device: str = "cpu"
+    inputs: tuple[Input, ...] = ()
+    task: Task = "classification"
+    own_loss: bool = False
+    class_names: tuple[str, ...] = ()
 
 
 _reloader = functools.lru_cache(maxsize=2)(MODELS.reloader)  # so a file that is edited during a run has no effect
@@ -197,50 +175,100 @@ _reloader = functools.lru_cache(maxsize=2)(MODELS.reloader)  # so a file that is
 
 def forget() -> None:
     _reloader.cache_clear()
-    build_model.cache_clear()
+    _build.cache_clear()
 
 
-def clean_model(model: str, shape: tuple[int, ...], classes: int, seed: int, device: str) -> TorchModel:
+def clean_model(config: TaskConfig, shape: tuple[int, ...], classes: int) -> TorchModel:
     """The process's model, built again if its last use left anything in it. Hold `seeds.LOCK` until it is used."""
+    settings, data = replace(config.model, start_from=None), config.data
+    task, own_loss = data.task or "classification", bool(own_name(config.loss))
+    blueprint = _Blueprint(
+        settings, shape, classes, config.seed, config.training.device, data.inputs, task, own_loss, data.class_names
+    )
     with seeds.LOCK:
-        builds = build_model.cache_info().misses
-        built = build_model(model, shape, classes, seed, device)
-        if build_model.cache_info().misses > builds or built.is_as_built():
+        builds = _build.cache_info().misses
+        built = _build(blueprint)
+        if _build.cache_info().misses > builds or built.is_as_built():
             return built
         del built  # so that there are never two in memory
-        build_model.cache_clear()
-        return build_model(model, shape, classes, seed, device)
+        _build.cache_clear()
+        return _build(blueprint)
 
 
 @functools.lru_cache(maxsize=2)
-def build_model(model: str, shape: tuple[int, ...], classes: int, seed: int, device: str) -> TorchModel:
-    # The file's top level may draw numbers too.
-    with exclusive(seeds.derive(seed, "model file")), watched("The model", loading=True):
-        build = _reloader(model)()
+def _build(blueprint: _Blueprint) -> TorchModel:
+    settings, shape, classes, seed = blueprint.settings, blueprint.shape, blueprint.classes, blueprint.seed
+    build = None
+    if not hub.is_pretrained(settings.name):  # the file's top level may draw numbers too
+        with exclusive(seeds.derive(seed, "model file")), watched("The model", loading=True):
+            build = _reloader(settings.name)()
     with exclusive(seeds.derive(seed, "model")), watched("The model", loading=True):
-        cure = "It is called as build(shape, classes), or as build() if it takes nothing."
-        with refusing_failure(f"The model {model} could not be built", cure):
-            module = build(shape, classes) if inspect.signature(build).parameters else build()
-        if not isinstance(module, nn.Module):
-            raise Refused(f"The model {model} returned a {type(module).__name__}, not a torch.nn.Module.")
-        package = "" if model in MODELS.built_in() else getattr(build, "func", build).__module__.partition(".")[0]
-        return TorchModel(module, shape, classes, choose_device(device), package)
+        if build is None:
+            module, package = build_pretrained(settings, blueprint.task, classes, blueprint.class_names), ""
+        else:
+            module, package = _call_builder(build, settings, shape, classes)
+        device, task = choose_device(blueprint.device), None if blueprint.own_loss else blueprint.task
+        return TorchModel(module, shape, classes, device, package, blueprint.inputs, task)
+
+
+def _call_builder(
+    build: Callable[..., object], settings: Model, shape: tuple[int, ...], classes: int
+) -> tuple[nn.Module, str]:
+    """The module, and the package of its code if that is a user's."""
+    name, arguments = settings.name, settings.args
+    cure = "It is called as build(shape, classes, **args), or as build(**args) if it takes no more than model.args."
+    with refusing_failure(f"The model {name} could not be built", cure):
+        module = call_with(build, arguments, "model.args", *(shape, classes) * _takes_dimensions(build, arguments))
+    if not isinstance(module, nn.Module):
+        raise Refused(f"The model {name} returned a {type(module).__name__}, not a torch.nn.Module.")
+    package = "" if name in MODELS.built_in() else getattr(build, "func", build).__module__.partition(".")[0]
+    return adapt(module, settings.lora) if settings.lora else module, package
+
+
+def _takes_dimensions(build: Callable[..., object], arguments: Arguments) -> bool:
+    """Whether it has room for the shape and the classes, before the parameters that `arguments` name."""
+    parameters = inspect.signature(build).parameters.values()
+    free = list(itertools.takewhile(lambda each: each.name not in arguments, parameters))
+    places = sum(2 if each.kind == each.VAR_POSITIONAL else each.kind < each.KEYWORD_ONLY for each in free)
+    return places >= 2 or any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in free)
 
 
 @torch.no_grad()
-def _trace(module: nn.Module, shape: tuple[int, ...], classes: int) -> tuple[int, int]:
-    """Checks the model on two samples, and returns its multiply-accumulates, and release 0.1.0's count of them."""
-    try:
-        with counting_layers(module) as format_1_macs:
-            scores, macs = count_forward(module.eval(), torch.zeros(2, *shape))
-    except Exception as error:
-        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
-        cure = " Inputs arrive as float32, so give an embedding x.long(), from data that is not uint8." * embeds
-        raise Refused(
-            f"The model fails on float32 samples of shape {shape}: {str(error).rstrip('.')}.{cure}"
-        ) from error
-    require(
-        isinstance(scores, torch.Tensor) and scores.ndim == 2 and len(scores) == 2 and scores.shape[1] >= classes,
-        f"The model must return one row of {classes} class scores for each sample.",
-    )
-    return max(1, forward_macs(module, macs // 2)), format_1_macs()
+def _trace(module: nn.Module, plain: Feed) -> tuple[Feed, Any, int, int]:
+    """Finds how the model takes its inputs, by trying it on two samples.
+
+    Returns that, its output, its multiply-accumulates, and release 0.1.0's count of them.
+    """
+    errors: list[tuple[Exception, list[torch.Tensor]]] = []
+    for feed in plain.candidates(module):
+        lookups = Lookups()
+        try:
+            with counting_layers(module) as format_1_macs, lookups:
+                output, macs = count_forward(module.eval(), feed.blank(2))
+        except Exception as error:  # a user's model may fail in any way
+            errors.append((error, lookups.indices))
+            continue
+        may_take_ids = lookups.indices and not (feed.ids or feed.inputs[0].name)
+        ids = feed.ids or bool(may_take_ids and looks_up_inputs(disposable_copy(module).eval(), feed))
+        return replace(feed, ids=ids), logits_of(output), max(1, forward_macs(module, macs // 2)), format_1_macs()
+    (cause, indices), inputs = errors[0], ", ".join(f"{each.name} {each.shape}".strip() for each in plain.inputs)
+    message = f"The model fails on samples of shape {inputs}: {str(cause).rstrip('.')}."
+    if any(each.is_floating_point() for each in indices):
+        message += f" It also fails on whole numbers ({errors[-1][0]}). If it needs both, give the embedding x.long()."
+    raise Refused(message) from cause
+
+
+def _output_shape(scores: object, task: Task | None, classes: int) -> tuple[int, ...]:
+    """Of one sample. Raises Refused if it does not suit the task."""
+    shape = tuple(scores.shape) if isinstance(scores, torch.Tensor) else ()
+    if task == "classification":
+        fits, wanted = len(shape) == 2 and shape[1] >= classes, f"one row of {classes} class scores"
+    elif task == "regression":
+        fits, wanted = shape[1:] == (classes,) or (len(shape), classes) == (1, 1), f"one row of {classes} number(s)"
+    elif task == "tokens":
+        fits, wanted = len(shape) == 3 and shape[2] >= classes, f"{classes} scores at each position"
+    else:
+        fits, wanted = True, "outputs"
+    found = f"the shape {shape}" if shape else f"a {type(scores).__name__}"
+    require(fits and shape[:1] == (2,), f"The model must return {wanted} for each sample, and for two it gave {found}.")
+    return shape[1:]

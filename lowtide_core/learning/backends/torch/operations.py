@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide_core import seeds
 from lowtide_core.accounting.cost import TrainingStep
+from lowtide_core.learning.backends.torch.feed import Fed, Feed, call, logits_of
 
 # For each product, where its two factors start among the arguments.
 _PRODUCTS = dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm"), 0)
@@ -86,7 +87,7 @@ def count_forward(module: nn.Module, inputs: Any) -> tuple[Any, int]:
     """The module's output, and the whole batch's multiply-accumulates. Callers hold `exclusive`."""
     counter = _Counter()  # type: ignore[no-untyped-call]
     with _unfused(), counter:
-        return module(inputs), counter.macs
+        return call(module, inputs), counter.macs
 
 
 def forward_macs(module: nn.Module, counted: int) -> int:
@@ -95,7 +96,7 @@ def forward_macs(module: nn.Module, counted: int) -> int:
     return max(counted, sum(parameter.numel() for parameter in module.parameters() if id(parameter) not in tables))
 
 
-def count_step(module: nn.Module, shape: tuple[int, ...], device: torch.device) -> TrainingStep:
+def count_step(module: nn.Module, feed: Feed) -> TrainingStep:
     """One step of plain SGD. Callers hold `exclusive`.
 
     Batches of two and of three tell each sample's work from that on the weights alone. BatchNorm refuses one sample.
@@ -103,7 +104,7 @@ def count_step(module: nn.Module, shape: tuple[int, ...], device: torch.device) 
     totals = []
     for samples in (2, 3):
         with _trial(module) as (trial, updated):
-            totals.append(sum(_count_both_ways(trial, torch.zeros(samples, *shape, device=device))[1:]))
+            totals.append(sum(_count_both_ways(trial, feed.blank(samples))[1:]))
     sample_macs = totals[1] - totals[0]
     if not 0 < 2 * sample_macs <= totals[0]:  # the work is not linear in the batch, as when layers are dropped
         sample_macs = totals[0] // 2
@@ -111,14 +112,14 @@ def count_step(module: nn.Module, shape: tuple[int, ...], device: torch.device) 
     return TrainingStep(max(1, sample_macs), totals[0] - 2 * sample_macs, sum(updated.values()), frozen)
 
 
-def count_blocks(module: nn.Sequential, inputs: torch.Tensor) -> list[tuple[int, int]]:
+def count_blocks(module: nn.Sequential, inputs: Fed, samples: int) -> list[tuple[int, int]]:
     """Each block's multiply-accumulates for one sample, forward and backward. Callers hold `exclusive`."""
     counts, passed = [], inputs
     with _trial(module) as (trial, _):
         for block in trial._modules.values():
             assert block is not None
             passed, forward, backward = _count_both_ways(block, tree_map_only(torch.Tensor, _cut_off, passed))
-            counts.append((forward_macs(block, forward // len(inputs)), backward // len(inputs)))
+            counts.append((forward_macs(block, forward // samples), backward // samples))
     return counts
 
 
@@ -131,13 +132,21 @@ def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
 def _count_both_ways(module: nn.Module, inputs: Any) -> tuple[Any, int, int]:
     with torch.enable_grad():
         output, forward = count_forward(module, inputs)
-    ends = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    ends = [leaf for leaf in tree_leaves(logits_of(output)) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     counter = _Counter()  # type: ignore[no-untyped-call]
     if ends:
         with torch.enable_grad(), _unfused(), counter:
             # A scalar, because torch imports sympy to check the shape of a gradient that it is given.
             torch.autograd.backward([end.sum() for end in ends])
     return output, forward, counter.macs
+
+
+def disposable_copy(module: nn.Module) -> nn.Module:
+    """One that shares the weights, or else the module itself."""
+    try:
+        return _sharing_weights(module)
+    except Exception:  # a user's module may hold anything
+        return module
 
 
 def _sharing_weights(module: nn.Module) -> nn.Module:
@@ -156,10 +165,8 @@ def _trial(module: nn.Module) -> Iterator[tuple[nn.Module, dict[int, int]]]:
     The copy shares the weights, and drops each gradient as it comes, so it takes little memory. A module that cannot
     be copied is counted in evaluation mode, which leaves its buffers alone.
     """
-    try:
-        trial = _sharing_weights(module).train()
-    except Exception:  # a user's module may hold anything
-        trial = module.eval()
+    trial = disposable_copy(module)
+    trial.train(trial is not module)
     updated: dict[int, int] = {}
 
     def drop(parameter: torch.Tensor) -> None:

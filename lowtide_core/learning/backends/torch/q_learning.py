@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from lowtide_core.learning.backends.torch.model import TorchModel, as_inputs
+from lowtide_core.learning.backends.torch.model import TorchModel
 from lowtide_core.learning.backends.torch.training.optimizer import LocalOptimizer
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads._transitions import Transitions
@@ -58,8 +58,8 @@ def learn(
         model.load(online)
         model.module.train()
         for rows, goal in zip(batches, goals, strict=True):
-            loss = _losses(model.module(as_inputs(buffer.before[rows], model.device)), buffer.actions[rows], goal)
-            torch.autograd.backward(loss.mean())
+            loss = _losses(model.scores(model.feed.tensors(buffer.before[rows])), buffer.actions[rows], goal)
+            optimizer.backward(loss.mean())
             optimizer.step()
             losses.append(loss.detach())
             made_progress()
@@ -79,8 +79,8 @@ def _values(model: TorchModel, observations: NDArray[Any]) -> torch.Tensor:
     if model.module.training:
         model.module.eval()
     size = max(1, _VALUES_AT_ONCE // observations[0].size)
-    parts = (as_inputs(observations[at : at + size], model.device) for at in range(0, len(observations), size))
-    return torch.cat([model.module(part)[:, : model.classes] for part in parts])
+    parts = (model.feed.tensors(observations[at : at + size]) for at in range(0, len(observations), size))
+    return torch.cat([model.scores(part)[:, : model.classes] for part in parts])
 
 
 def _goals(model: TorchModel, steps: Transitions, discount: float) -> torch.Tensor:

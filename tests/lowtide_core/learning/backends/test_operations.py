@@ -155,9 +155,10 @@ def test_a_cuts_share_counts_the_backward_pass_that_its_head_really_makes():
 def test_counting_does_not_import_the_compiler():
     code = """
 import sys
-from lowtide_core.learning.backends.torch.model import build_model
+from lowtide_core.learning.backends.torch.model import clean_model
+from lowtide_core.learning.settings import Model, TaskConfig
 from lowtide_core.learning.backends.torch.split.cut_points import find_cuts
-model = build_model("lenet", (1, 28, 28), 10, 0, "cpu")
+model = clean_model(TaskConfig(0, 1, model=Model("lenet")), (1, 28, 28), 10)
 assert model.step.sample_macs < 3 * model.macs and find_cuts(model)
 print(*{"torch._dynamo", "sympy"} & set(sys.modules))
 """

@@ -10,7 +10,9 @@ from lowtide_core.learning.backends.torch import trainer
 from lowtide_core.learning.backends.torch.model import TorchModel, exclusive
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.backends.torch.training.fast_steps import fast_step
+from lowtide_core.learning.backends.torch.training.losses import Loss
 from lowtide_core.learning.settings import Training
+from lowtide_core.learning.workloads.interface import Context
 
 SHAPE, CLASSES = (1, 16, 16), 4
 EXAMPLES = Examples(np.random.default_rng(0).integers(0, 256, (23, *SHAPE), np.uint8), np.arange(23) % CLASSES)
@@ -72,7 +74,7 @@ def reference(module, training):
         optimizer = torch.optim.Adam(module.parameters(), training.learning_rate)
     else:
         optimizer = torch.optim.SGD(module.parameters(), training.learning_rate, momentum=training.momentum)
-    rng, losses = np.random.default_rng(1), []
+    rng, losses = Context(0, 1).stream("batches"), []
     for _ in range(training.epochs):
         for rows in torch.from_numpy(rng.permutation(len(EXAMPLES))).split(training.batch_size):
             scores = module(torch.from_numpy(EXAMPLES.inputs)[rows] / 255)
@@ -106,7 +108,7 @@ def test_training_equals_torch_optim(model, settings):
         expected = copy.deepcopy(module)
         losses = reference(expected, training)
         model = TorchModel(module, SHAPE, CLASSES, torch.device("cpu"))
-        metrics = trainer.train(model, EXAMPLES, training, np.random.default_rng(1))
+        metrics = trainer.train(model, EXAMPLES, training, Loss(), Context(0, 1))
     expected = {name: parameter.detach().numpy() for name, parameter in expected.named_parameters()}
     assert max(np.abs(expected[name] - initial).max() for name, initial in model.initial.items()) > 1e-3
     for name, trained in model.tensors().items():
@@ -118,7 +120,7 @@ def test_training_equals_torch_optim(model, settings):
 def test_a_users_hook_still_runs():
     module, calls = BUILDERS["mlp"](), []
     module[1].register_forward_hook(lambda *_: calls.append(1))
-    with fast_step(module, Training()) as step:
+    with fast_step(module, Training(), 0, Loss()) as step:
         if step is not None:
             step(torch.zeros(2, *SHAPE), torch.zeros(2, dtype=torch.long))
     assert step is None or calls == [1]

@@ -200,7 +200,6 @@ def test_constants_that_cannot_be_averaged_and_extra_state_stay_at_home(tmp_path
 @pytest.mark.parametrize(
     ("parts", "cause"),
     [
-        ({"init": "self.half()"}, "must be float32, and norm.weight is torch.float16"),
         ({"init": "self.out.bias.data[0] = -torch.inf"}, "out.bias must start as finite"),
         ({"init": "self.words = nn.Embedding(2, 2)", "forward": "self.words(x)"}, r"x\.long\(\)"),
         (

@@ -11,9 +11,10 @@ from lowtide_core.data.datasets import Examples
 from lowtide_core.learning.backends.torch import trainer
 from lowtide_core.learning.backends.torch.model import exclusive
 from lowtide_core.learning.backends.torch.split.halves import Head, Tail
+from lowtide_core.learning.backends.torch.training.losses import Loss
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.split.cut import Cut
-from lowtide_core.learning.workloads.classification import Classification
+from lowtide_core.learning.workloads.supervised import Supervised
 
 _ENDLESS = 1 << 62
 _BATCHES = 4
@@ -28,7 +29,7 @@ class CutBenchmark:
     batches: int = 1  # in each call
 
 
-def device_work(workload: Classification, cut: Cut) -> CutBenchmark:
+def device_work(workload: Supervised, cut: Cut) -> CutBenchmark:
     if cut.last:
         return CutBenchmark(functools.partial(_train_whole, workload, _noise(workload)), _BATCHES)
     head, batch = _first_batch(workload, cut)
@@ -38,18 +39,18 @@ def device_work(workload: Classification, cut: Cut) -> CutBenchmark:
     return CutBenchmark(lambda: head.advance(reply))
 
 
-def server_work(workload: Classification, cut: Cut) -> CutBenchmark:
+def server_work(workload: Supervised, cut: Cut) -> CutBenchmark:
     model, (_, batch) = workload.torch_model(), _first_batch(workload, cut)
-    tail = Tail(model, _training(workload, _ENDLESS), cut, model.initial, workload.context())
+    tail = Tail(model, _training(workload, _ENDLESS), cut, model.initial, workload.context(), Loss())
     return CutBenchmark(lambda: tail.step(batch, workload.config.training.batch_size))
 
 
-def _train_whole(workload: Classification, examples: Examples) -> None:
+def _train_whole(workload: Supervised, examples: Examples) -> None:
     with exclusive(0):
-        trainer.train(workload.torch_model(), examples, _training(workload, 1), seeds.stream(0, "batches"))
+        trainer.train(workload.torch_model(), examples, _training(workload, 1), Loss(), workload.context())
 
 
-def _first_batch(workload: Classification, cut: Cut) -> tuple[Head, bytes]:
+def _first_batch(workload: Supervised, cut: Cut) -> tuple[Head, bytes]:
     model = workload.torch_model()
     head = Head(model, _training(workload, _ENDLESS), cut, model.initial, workload.context(), _noise(workload))
     batch = head.advance(b"")
@@ -57,11 +58,13 @@ def _first_batch(workload: Classification, cut: Cut) -> tuple[Head, bytes]:
     return head, batch
 
 
-def _training(workload: Classification, epochs: int) -> Training:
+def _training(workload: Supervised, epochs: int) -> Training:
     return replace(workload.config.training, epochs=epochs, learning_rate=_LEARNING_RATE)
 
 
-def _noise(workload: Classification) -> Examples:
+def _noise(workload: Supervised) -> Examples:
     rng, samples = seeds.stream(0, "noise"), _BATCHES * workload.config.training.batch_size
-    inputs = rng.integers(256, size=(samples, *workload.spec.shape), dtype=np.uint8)
+    inputs = rng.integers(
+        2 if workload.torch_model().feed.ids else 256, size=(samples, *workload.spec.shape), dtype=np.uint8
+    )
     return Examples(inputs, rng.integers(workload.spec.classes, size=samples))

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from lowtide_core.errors import require
-from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive
+from lowtide_core.learning.backends.torch.feed import logits_of
+from lowtide_core.learning.backends.torch.model import TorchModel, exclusive
+from lowtide_core.learning.backends.torch.module import TorchModule
 from lowtide_core.learning.backends.torch.operations import count_blocks
 from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.split.cut import Cut
@@ -36,7 +38,7 @@ def halves(module: nn.Module, cut: int) -> tuple[nn.Sequential, nn.Sequential]:
 
 @functools.lru_cache(maxsize=2)
 @torch.no_grad()
-def find_cuts(model: TorchModel, *, format_1: bool = False) -> tuple[Cut, ...]:
+def find_cuts(model: TorchModel, *, label_values: int = 1, format_1: bool = False) -> tuple[Cut, ...]:
     """In order. There is no cut between blocks that share weights, or that pass anything but one tensor.
 
     In a run that release 0.1.0 began, a half's share is of the forward pass alone.
@@ -49,17 +51,22 @@ def find_cuts(model: TorchModel, *, format_1: bool = False) -> tuple[Cut, ...]:
     )
     assert isinstance(module, nn.Sequential)
     require(len(module) <= MAX_BLOCKS, f"The model has more than {MAX_BLOCKS} blocks. Group its layers into fewer.")
+    require(
+        all(parameter.dtype == torch.float32 for parameter in module.parameters() if parameter.requires_grad),
+        "Split learning sends activations and gradients as float32, so the model must train in that. Use mode fa-d.",
+    )
     draws, outputs = [], []
     with exclusive(0):
-        passed: Any = torch.zeros(2, *model.shape, device=model.device)
+        passed: Any = model.feed.blank(2)
         for block in module.train():
             before = generator.save(model.device)
             passed = block(passed)
             draws.append(generator.save(model.device) != before)
             can_cross = isinstance(passed, torch.Tensor) and passed.dtype == torch.float32 and passed.shape[:1] == (2,)
             outputs.append(passed if can_cross else None)
+        outputs[-1] = logits_of(passed)  # which crosses nowhere
         model.load(model.initial)  # training mode has moved BatchNorm's statistics
-        counts = count_blocks(module, torch.zeros(2, *model.shape, device=model.device))
+        counts = count_blocks(module, model.feed.blank(2), 2)
     macs = [forward if format_1 else forward + backward for forward, backward in counts]
 
     cuts = []
@@ -74,7 +81,11 @@ def find_cuts(model: TorchModel, *, format_1: bool = False) -> tuple[Cut, ...]:
             channels_last = not output.is_contiguous() and output.is_contiguous(memory_format=torch.channels_last)
             cut = replace(cut, shape=() if last else tuple(output.shape[1:]), channels_last=channels_last)
             generator_bytes = len(before) if any(draws[:number]) and any(draws[number:]) else 0
-            cuts.append(replace(cut, raw=not list(head.parameters()), generator_bytes=generator_bytes))
+            cuts.append(
+                replace(
+                    cut, raw=not list(head.parameters()), generator_bytes=generator_bytes, label_values=label_values
+                )
+            )
     return tuple(cuts)
 
 

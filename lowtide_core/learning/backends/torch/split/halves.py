@@ -1,24 +1,28 @@
 """One device's training of one round, on each side of the cut. Together they take the unsplit model's steps.
 
-A batch is its labels (int32), its activations (float32) and, where the cut says so, the random generator.
-The reply is the activations' gradients, and the generator again.
+A batch is its labels (int32, or float32 for a regression), its activations (float32) and, where the cut says so, the
+random generator. The reply is the activations' gradients, and the generator again.
 """
 
 import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
+from numpy.typing import NDArray
 
 from lowtide_core import seeds
-from lowtide_core.data.datasets import Examples
+from lowtide_core.data.examples import IGNORED, Examples, LazyExamples
 from lowtide_core.learning.backends.torch import trainer
-from lowtide_core.learning.backends.torch.model import TorchModel, TorchModule, exclusive, exclusive_torch
+from lowtide_core.learning.backends.torch.model import TorchModel, exclusive, exclusive_torch
+from lowtide_core.learning.backends.torch.module import TorchModule
 from lowtide_core.learning.backends.torch.split import generator
 from lowtide_core.learning.backends.torch.split.cut_points import halves
+from lowtide_core.learning.backends.torch.training.losses import Loss
+from lowtide_core.learning.backends.torch.training.metrics import RunningMetrics
 from lowtide_core.learning.backends.torch.training.optimizer import LocalOptimizer
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.split.cut import Cut
@@ -32,6 +36,7 @@ class _Half:
 
     def __init__(self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context) -> None:
         self._cut, self._model, self._uses = cut, model, itertools.count()
+        self._runs_users_code = bool(model.package)
         self._seed = seeds.derive(context.seed, "dropout", context.round, context.device or 0)
         with exclusive(self._seed):
             self._part = TorchModule(copy.deepcopy(halves(model.module, cut.number)[isinstance(self, Tail)]).train())
@@ -46,7 +51,7 @@ class _Half:
     def _exclusive(self) -> Iterator[None]:
         # Only torch's generator crosses the cut. Python's and NumPy's start anew at each step, on each side.
         seed = seeds.derive(self._seed, type(self).__name__, next(self._uses))
-        others = seeds.seeding_globals(seed) if self._model.package else contextlib.nullcontext()  # it takes 0.1 ms
+        others = seeds.seeding_globals(seed) if self._runs_users_code else contextlib.nullcontext()  # it takes 0.1 ms
         with others, exclusive_torch(self._seed):
             generator.restore(self._model.device, self._random)
             yield
@@ -76,6 +81,7 @@ class Head(_Half):
     ) -> None:
         super().__init__(model, training, cut, tensors, context)
         self._batches = trainer.batches(model, examples, training, context.stream("batches"))
+        self._runs_users_code |= isinstance(examples, LazyExamples)
         self._activations: torch.Tensor | None = None
 
     def advance(self, reply: Blob) -> Blob | None:
@@ -95,30 +101,31 @@ class Head(_Half):
                 return None
             inputs, labels = batch
             self._activations = activations = self._part.module(inputs)
-        return self._pack(labels.cpu().numpy().astype("<i4").tobytes(), _as_bytes(activations))
+        return self._pack(_as_bytes(labels), _as_bytes(activations))
 
 
 class Tail(_Half):
     """The server's blocks."""
 
-    def __init__(self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context) -> None:
+    def __init__(
+        self, model: TorchModel, training: Training, cut: Cut, tensors: Tensors, context: Context, loss: Loss
+    ) -> None:
         super().__init__(model, training, cut, tensors, context)
-        self._running = trainer.RunningMetrics()
+        self._loss, self._running = loss, RunningMetrics(loss)
+        self._runs_users_code |= loss.own is not None
 
     def step(self, batch: Blob, samples: int) -> Blob:
         """`batch` has the length that the cut gives for that many samples. Raises Malformed."""
         assert isinstance(batch, bytes)
-        numbers = np.frombuffer(batch, "<i4", samples).astype(np.int64)
-        if not 0 <= numbers.min() <= numbers.max() < self._model.classes:
-            raise Malformed("the batch has labels that the model does not know")
-        activations = self._unpack(batch, 4 * samples, "activations").view(samples, *self._cut.shape)
+        numbers = self._labels(batch, samples)
+        activations = self._unpack(batch, 4 * numbers.size, "activations").view(samples, *self._cut.shape)
         with self._exclusive():
             labels = torch.from_numpy(numbers).to(self._model.device)
             activations.requires_grad_(self._cut.parameters > 0)
-            scores = self._part.module(self._laid_out(activations))
-            torch.autograd.backward(functional.cross_entropy(scores, labels))
+            scores = self._part.scores(self._laid_out(activations))
+            self._optimizer.backward(objective := self._loss.objective(scores, labels))
             self._optimizer.step()
-            self._running.add(scores.detach(), labels)
+            self._running.add_step(scores, labels, objective)
         if not activations.requires_grad:
             return self._pack()
         return self._pack(_as_bytes(torch.zeros_like(activations) if activations.grad is None else activations.grad))
@@ -127,7 +134,22 @@ class Tail(_Half):
         with exclusive(self._seed):
             return self._running.training_metrics(samples)
 
+    def _labels(self, batch: bytes, samples: int) -> NDArray[Any]:
+        task, count = self._loss.task, samples * self._cut.label_values
+        labels: NDArray[Any]
+        if task == "regression":
+            labels = np.frombuffer(batch, "<f4", count).astype(np.float32)
+            known = np.isfinite(labels)
+        else:
+            labels = np.frombuffer(batch, "<i4", count).astype(np.int64)
+            known = (labels >= 0) & (labels < self._model.classes) | (labels == IGNORED) & (task == "tokens")
+        if not known.all():
+            raise Malformed("the batch has labels that the model does not know")
+        return labels if task == "classification" else labels.reshape(samples, -1)
+
 
 def _as_bytes(tensor: torch.Tensor) -> bytes:
-    packed: bytes = tensor.detach().cpu().numpy().astype("<f4", copy=False).tobytes()
+    packed: bytes = (
+        tensor.detach().cpu().numpy().astype("<f4" if tensor.is_floating_point() else "<i4", copy=False).tobytes()
+    )
     return packed

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowtide_core.learning.backends.torch.feed import Fed, call, logits_of
+from lowtide_core.learning.backends.torch.training.losses import Loss
 from lowtide_core.learning.settings import Training
 
-Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # inputs and labels to the scores before it
+Step = Callable[[Any, torch.Tensor], torch.Tensor]  # inputs and labels to the scores before it
 
 _LARGE_WEIGHTS = 50_000  # below this, the detour through Python costs more than the gradient
 _LAYOUT_BLIND = {
@@ -21,11 +23,13 @@ _LAYOUT_BLIND = {
 
 
 @contextlib.contextmanager
-def fast_step(module: nn.Module, training: Training, round: int = 0) -> Iterator[Step | None]:
+def fast_step(module: nn.Module, training: Training, round: int, loss: Loss) -> Iterator[Step | None]:
     """None where no quicker way is known to be the same."""
     plain = training.is_sgd and not (
         training.momentum or training.proximal or training.clip_norm or training.weight_decay
     )
+    plain = plain and loss.is_plain
+    plain = plain and all(p.dtype == torch.float32 for p in module.parameters() if p.requires_grad)
     if plain and (layers := _perceptron(module)):
         with torch.inference_mode():
             yield _perceptron_step(layers, training.learning_rate_in(round))
@@ -155,8 +159,8 @@ def _factored_step(module: nn.Module, factors: _Factors, learning_rate: float) -
     storages = {parameter.untyped_storage().data_ptr() for parameter in parameters}
     module.zero_grad()
 
-    def step(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = module(inputs)
+    def step(inputs: Fed, labels: torch.Tensor) -> torch.Tensor:
+        scores: torch.Tensor = logits_of(call(module, inputs))
         factors.wanted = True
         torch.autograd.backward(nn.functional.cross_entropy(scores, labels))
         with torch.no_grad():

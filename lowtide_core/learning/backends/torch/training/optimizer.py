@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lowtide_core.errors import Refused, refusing_failure, suggestion
-from lowtide_core.learning.backends.torch.model import TorchModule
+from lowtide_core.learning.backends.torch.module import TorchModule
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.workloads.interface import LocalSteps
 from lowtide_core.plugins import call_with
@@ -47,14 +47,14 @@ class LocalOptimizer:
 
     def minimize(self, forward: Callable[[], torch.Tensor]) -> None:
         """One step on the loss that `forward` computes. L-BFGS calls it many times, and the others once."""
-        if self._library is None or self._training.optimizer.lower() != "lbfgs":
-            self._backward(forward())
+        if self._library is None or not self._training.is_lbfgs:
+            self.backward(forward())
             self.step()
             return
 
         def closure() -> float:
             self._clear()
-            self._backward(loss := forward())
+            self.backward(loss := forward())
             self._adjust_gradients()
             pairs = zip(self._parameters, self._anchors, strict=False)
             distance = sum(float((parameter.detach() - anchor).square().sum()) for parameter, anchor in pairs)
@@ -80,7 +80,7 @@ class LocalOptimizer:
             self._local_steps.record(self._rate, training.momentum, 2 * training.proximal)
         self._clear()
 
-    def _backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor) -> None:
         while self._loss_scale > 1:
             torch.autograd.backward(loss * self._loss_scale, retain_graph=True)
             gradients = [p.grad for p in self._module.module.parameters() if p.grad is not None]
@@ -126,6 +126,16 @@ class LocalOptimizer:
         square.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
         spread = square.sqrt().div_(math.sqrt(1 - 0.999**steps)).add_(1e-8)
         parameter.addcdiv_(mean, spread, value=-self._rate / (1 - 0.9**steps))
+
+
+def check_optimizer(module: TorchModule, training: Training) -> None:
+    """Raises Refused unless the optimiser can take a step, which it tries on tiny parameters of the same ranks."""
+    if training.uses_torch_optim:
+        ranks = {parameter.ndim for parameter in module.parameters.values()}
+        stand_in = nn.ParameterList(torch.ones((2,) * rank) for rank in sorted(ranks))
+        optimizer = LocalOptimizer(TorchModule(stand_in), training)
+        with refusing_failure(f"The optimiser {training.optimizer} cannot train this model", "Choose another."):
+            optimizer.minimize(lambda: torch.stack([each.square().sum() for each in stand_in]).sum())
 
 
 def _from_torch(parameters: list[torch.Tensor], training: Training, learning_rate: float) -> torch.optim.Optimizer:

@@ -6,20 +6,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide_core import seeds
+from lowtide_core import hub, seeds
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.data import partitions, schema
 from lowtide_core.data.datasets import DataUnavailable, Examples, input_scale
+from lowtide_core.data.examples import LazyExamples
 from lowtide_core.data.partitions import Partitions
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.backends.torch.models import MODELS
-from lowtide_core.learning.settings import TaskConfig, Training
+from lowtide_core.learning.settings import TaskConfig, Training, own_name
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
 from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
 from lowtide_core.learning.workloads.base import FINAL_LOSS, PoolsData, SendsPartitions
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
-from lowtide_core.protocol.records import Blob, Malformed
+from lowtide_core.protocol.records import Blob
 from lowtide_core.runtime.policy import RunPolicy
 
 _DIGEST_LENGTH = 16
@@ -27,8 +28,8 @@ _LOCAL_TEST_SAMPLES = 500
 
 
 @dataclass(frozen=True)
-class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
-    """Trains a classifier with cross-entropy, on a data set that is partitioned or on each device's own files."""
+class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
+    """Supervised learning of classes, amounts or tokens, on a partitioned data set or on each device's own files."""
 
     received: tuple[Examples, ...] = ()  # the device's partition in each stage, if it came over the network
 
@@ -36,8 +37,19 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def build(cls, config: TaskConfig, policy: RunPolicy) -> Self:
         if not config.data.is_built_in or config.data.dir:
             partitions.forget()
-        as_images, simulated = config.model.name in MODELS.built_in(), not policy.real_devices
-        data = schema.infer_schema(config.data, config.devices, needs_device_files=simulated, as_images=as_images)
+        name, simulated = config.model.name, not policy.real_devices
+        stock = name in MODELS.built_in() or hub.is_pretrained(name)
+        data = schema.infer_schema(
+            config.data,
+            config.devices,
+            needs_device_files=simulated,
+            as_images=stock,
+            tokenizer=name if hub.is_pretrained(name) else None,
+            task=config.training.implied_task,
+            scale_targets=stock or not own_name(config.loss),  # a user's model and loss may agree on any outputs
+        )
+        config = replace(config, data=data)
+        config.check_task()
         parts = Partitions(data, config.devices, config.seed)
         info, samples = parts.info(load=policy.trains), parts.partition_size(load=policy.trains)
         if data.partition == "local":  # so that a file that does not fit is refused now
@@ -47,7 +59,11 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
                 parts.held_out("test", data.first_round(stage))
         else:  # a dry run loads nothing, and sends a stand-in of the same length
             config = replace(config, data_digest=_digest(parts) if policy.trains else "0" * _DIGEST_LENGTH)
-        return cls(replace(config, data=data), spec_of(config, info.shape, info.classes, samples, policy))
+        workload = cls(config, spec_of(config, info.shape, info.classes, samples, policy))
+        has_examples = not data.is_built_in or policy.trains
+        known = parts.held_out("test", 0) if has_examples else None
+        workload._check_training(known or (parts.partition(0, 0) if has_examples and simulated else None))
+        return workload
 
     @property
     def partitions(self) -> Partitions:
@@ -55,7 +71,14 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     @property
     def chance_loss(self) -> float:
-        return math.log(self.spec.classes)
+        loss, scale = self.config.loss, self.config.data.target_scale
+        if loss == "cross-entropy":
+            return math.log(self.spec.classes)
+        if scale is None or own_name(loss):
+            return math.inf
+        # That of always predicting the mean of normal targets. FINAL_LOSS is a root mean square, so this is too.
+        variance = float(np.square(scale.std).mean())
+        return math.sqrt(3) * variance if loss == "mse" else math.sqrt(variance)
 
     def why_no_steps(self) -> str:
         return self.config.training.why_no_steps()
@@ -65,6 +88,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     def work_size(self, samples: int) -> WorkSize:
         size, data = super().work_size(samples), self.config.data
+        size = replace(size, epochs=size.epochs * self.config.training.gradients_per_step)
         if data.partition == "local" and data.held_out:  # one forward pass over them comes with each training
             return replace(size, forward_passes=data.held_out / (1 - data.held_out))
         return size
@@ -72,6 +96,8 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def prepare(self, device_index: int) -> int:
         if self.config.own_files and self.config.model.name not in MODELS.built_in():
             self.warm_up()
+        if self.config.own_files and any(map(own_name, (self.config.loss, *self.config.metrics))):
+            self._check_training(None)
         if self.config.own_files and not self.received:
             partitions.forget()
             if self.config.data.partition != "local":
@@ -117,8 +143,8 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def export_partition(self, device_index: int) -> Blob:
         data = self.config.data
         require(data.partition != "local", "Each device brings its own data, so the coordinator has none to send.")
-        stages = [self._partition(device_index, data.first_round(stage)) for stage in range(len(data.datasets))]
-        return pack_arrays({_key(name, at): a for at, part in enumerate(stages) for name, a in vars(part).items()})
+        stages = (self._to_wire(device_index, data.first_round(stage), stage) for stage in range(len(data.datasets)))
+        return pack_arrays({name: array for arrays in stages for name, array in arrays.items()})
 
     def with_partition(self, partition: Blob) -> Self:
         arrays = unpack_arrays(partition)
@@ -128,7 +154,7 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         return round == self.config.data.first_round(self.config.data.stage_of(round))
 
     def export_data(self, context: Context) -> Blob:
-        return pack_arrays(vars(self._partition(context.device or 0, context.round)))
+        return pack_arrays(self._to_wire(context.device or 0, context.round))
 
     def data_bytes(self, round: int, device_index: int) -> int:
         return self.partitions.partition_bytes(device_index, round)
@@ -150,8 +176,15 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     def cuts(self) -> tuple[Cut, ...]:
         from lowtide_core.learning.backends.torch.split.cut_points import find_cuts
 
+        require(
+            not self.config.training.is_lbfgs, "L-BFGS needs the whole model, which neither half has. Use mode fa-d."
+        )
         with seeds.LOCK:
-            return find_cuts(self.torch_model(), format_1=self.spec.step is None)
+            model, task = self.torch_model(), self.config.data.task
+            label_values = (
+                self.spec.classes if task == "regression" else model.output_shape[0] if task == "tokens" else 1
+            )
+            return find_cuts(model, label_values=label_values, format_1=self.spec.step is None)
 
     def open_head(self, cut: Cut, head: Tensors, context: Context) -> DeviceHalf:
         from lowtide_core.learning.backends.torch.split.halves import Head
@@ -161,9 +194,11 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     def open_tail(self, cut: Cut, tail: Tensors, context: Context) -> ServerHalf:
         from lowtide_core.learning.backends.torch.split.halves import Tail
+        from lowtide_core.learning.backends.torch.training.losses import Loss
 
         with seeds.LOCK:
-            return Tail(self.torch_model(), self.config.training, cut, tail, context)
+            model = self.torch_model()
+            return Tail(model, self.config.training, cut, tail, context, Loss.of(self.config, model.device))
 
     def _partition(self, device_index: int, round: int) -> Examples:
         if self.received:
@@ -181,9 +216,10 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     def _fit(self, model: Tensors, examples: Examples, training: Training, context: Context) -> Update:
         from lowtide_core.learning.backends.torch import trainer
+        from lowtide_core.learning.backends.torch.training.losses import Loss
 
         with self._loaded(model, context.round, context.device) as loaded:
-            metrics = trainer.train(loaded, examples, training, context.stream("batches"), context.round, context.steps)
+            metrics = trainer.train(loaded, examples, training, Loss.of(self.config, loaded.device), context)
             return Update(loaded.tensors(), len(examples), metrics)
 
     def _score(self, model: Tensors, examples: Examples | None, context: Context) -> Metrics:
@@ -192,19 +228,28 @@ class Classification(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         if not examples:
             return {}
         with self._loaded(model, context.round, context.device or 0) as loaded:
-            return trainer.evaluate(loaded, examples)
+            return trainer.evaluate(loaded, examples, self.config)
 
     def _checked(self, arrays: Tensors, stage: int) -> Examples:
-        inputs, labels = arrays.get(_key("inputs", stage)), arrays.get(_key("labels", stage))
-        if inputs is None or labels is None or labels.ndim != 1 or labels.dtype != np.int64 or not len(labels):
-            raise Malformed("the data has no inputs and labels")
-        if inputs.shape != (len(labels), *self.spec.shape) or inputs.dtype not in (np.uint8, np.float32):
-            raise Malformed("the data's inputs have the wrong shape or type")
-        if inputs.dtype != np.uint8 and not np.isfinite(inputs).all():
-            raise Malformed("the data's inputs are not finite")
-        if not 0 <= labels.min() <= labels.max() < self.spec.classes:
-            raise Malformed("the data has labels that the model does not know")
-        return Examples(inputs, labels.copy())
+        return Examples.from_wire(arrays, self.config.data.info(self.spec.shape, self.spec.classes), stage)
+
+    def _to_wire(self, device_index: int, round: int, stage: int = 0) -> Tensors:
+        examples = self._partition(device_index, round)
+        if not isinstance(examples, LazyExamples):
+            return examples.to_wire(stage)
+        from lowtide_core.learning.backends.torch.model import exclusive
+
+        with exclusive(seeds.derive(self.config.seed, "reading", round, device_index)):
+            return examples.to_wire(stage)
+
+    def _check_training(self, examples: Examples | None) -> None:
+        from lowtide_core.learning.backends.torch import trainer
+        from lowtide_core.learning.backends.torch.model import exclusive
+
+        with seeds.LOCK:
+            model = self.torch_model()
+            with exclusive(0):
+                trainer.check(model, examples, self.config)
 
 
 def _rows_like(own: NDArray[Any], labels: NDArray[Any], rng: np.random.Generator) -> NDArray[np.intp]:
@@ -222,8 +267,4 @@ def _digest(parts: Partitions) -> str:
     return str(parts.sha256())[:_DIGEST_LENGTH]
 
 
-def _key(name: str, stage: int) -> str:
-    return f"{name}-{stage}" if stage else name
-
-
-WORKLOAD = Classification
+WORKLOAD = Supervised

@@ -20,9 +20,9 @@ def workload():
 def test_the_server_does_one_devices_work_on_examples_from_everyone(workload, monkeypatch):
     seen, train = [], trainer.train
 
-    def watched(model, examples, training, rng):
+    def watched(model, examples, training, *rest):
         seen.extend(examples.labels.tolist() * training.epochs)
-        return train(model, examples, training, rng)
+        return train(model, examples, training, *rest)
 
     monkeypatch.setattr(trainer, "train", watched)
     uploads = [

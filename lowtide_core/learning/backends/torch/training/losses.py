@@ -1,0 +1,118 @@
+"""The loss of a supervised task."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from lowtide_core.data.examples import IGNORED, Scale, Task
+from lowtide_core.errors import refusing_failure, require
+from lowtide_core.learning.backends.torch.module import HALF
+from lowtide_core.learning.settings import TaskConfig, own_name
+from lowtide_core.plugins import Registry, is_users_module
+
+OwnFunction = Callable[[torch.Tensor, torch.Tensor], Any]
+
+
+def load_own(kind: str, reference: str, config: TaskConfig) -> OwnFunction:
+    """A user's loss or metric: a function, a module, or a class that takes no arguments."""
+    found = Registry[Any](kind, "", kind, f"lowtide.{kind}").load(reference)
+    if config.own_files:  # its NAME came over the network, and must not reach whatever the file has imported
+        require(
+            isinstance(found, nn.Module) or is_users_module(getattr(found, "__module__", None) or ""),
+            f"The {kind} {reference} must be defined in that file, not imported into it.",
+        )
+    with refusing_failure(f"The {kind} {reference} could not be made", "A class is called with no arguments."):
+        function: OwnFunction = found() if isinstance(found, type) else found
+    require(callable(function), f"The {kind} {reference} must be a function of (outputs, targets).")
+    return function
+
+
+def cross_entropies(scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """One for each label, and 0 where that is ignored."""
+    return functional.cross_entropy(scores.flatten(0, -2), labels.flatten(), reduction="none")
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What training minimises. Where targets are standardised, it is reported in the user's unit."""
+
+    task: Task = "classification"
+    name: str = "cross-entropy"
+    own: OwnFunction | None = None
+    scale: Scale | None = None
+
+    @classmethod
+    def of(cls, config: TaskConfig, device: torch.device) -> "Loss":
+        name = config.loss
+        own = load_own("loss", name, config) if own_name(name) else None
+        own = own.to(device) if isinstance(own, nn.Module) else own
+        return cls(config.data.task or "classification", own_name(name) or name, own, config.data.target_scale)
+
+    @property
+    def is_plain(self) -> bool:
+        """Cross-entropy with one label for each sample."""
+        return self.task == "classification" and self.own is None
+
+    def objective(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The batch's mean, from scores and labels as the model has them."""
+        if self.is_plain:
+            return functional.cross_entropy(scores, labels)
+        if self.own is not None:
+            return self._own(*self.restored(scores, labels)) / self.unit
+        scores = scores.float() if scores.dtype in HALF else scores
+        if self.task == "tokens":
+            return cross_entropies(scores, labels).sum() / (labels != IGNORED).sum().clamp(min=1)
+        return self.each(scores.reshape(labels.shape), labels).mean()
+
+    def each(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """One for each sample or counted token, from what `restored` gave. A user's loss repeats its mean."""
+        if self.task == "regression" and self.own is None:
+            return ((scores - labels).square() if self.name == "mse" else (scores - labels).abs()).mean(1)
+        if self.task == "regression":
+            return self._own(scores, labels).expand(len(labels))
+        losses = (
+            cross_entropies(scores, labels) if self.own is None else self._own(scores, labels).expand(labels.numel())
+        )
+        return losses[labels.flatten() != IGNORED] if self.task == "tokens" else losses
+
+    def restored(self, scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """In the user's unit, in at least single precision, and for a regression with a column for each target."""
+        scores = scores.float() if scores.dtype in HALF else scores
+        if self.task != "regression":
+            return scores, labels
+        scores = scores[:, None] if scores.ndim == 1 else scores
+        if self.scale is None:
+            return scores, labels.to(scores.dtype)
+        mean, std = (scores.new_tensor(values, dtype=torch.float64) for values in (self.scale.mean, self.scale.std))
+        return scores * std + mean, labels * std + mean
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """What a user's loss adds for an error of one standard deviation.
+
+        Divided by that, it has gradients of the size that the built-in losses have on standardised targets.
+        """
+        if self.own is None or self.scale is None:
+            return 1.0
+        device = next(iter(self.own.buffers()), torch.zeros(0)).device if isinstance(self.own, nn.Module) else None
+        labels = torch.tensor([[1.0], [-1.0]], device=device).expand(2, len(self.scale.std))
+        with torch.no_grad():
+            missed, hit = (self._own(*self.restored(scores, labels)) for scores in (0 * labels, labels))
+        return gap if 0 < (gap := float(missed - hit)) < torch.inf else 1.0
+
+    def _own(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        assert self.own is not None
+        with refusing_failure(f"The loss {self.name} failed", shapes_hint(scores, labels)):
+            value = self.own(scores, labels)
+        require(isinstance(value, torch.Tensor), f"The loss {self.name} must return a torch tensor.")
+        mean: torch.Tensor = value.mean()
+        return mean
+
+
+def shapes_hint(scores: torch.Tensor, labels: torch.Tensor) -> str:
+    return f"It was called with outputs of shape {tuple(scores.shape)} and targets of shape {tuple(labels.shape)}."
