@@ -6,9 +6,10 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from lowtide_core import seeds
+from lowtide_core import hub, seeds
 from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig
@@ -75,8 +76,17 @@ class TorchWorkload(ResolvedWorkload):
     def export(self, model: Tensors) -> Tensors:
         from lowtide_core.learning.backends.torch.model import as_array
 
+        if hub.is_pretrained(self.config.model.name):  # its frozen base stays where it came from
+            return model
         with self._loaded(model) as loaded:
             return {name: as_array(tensor.detach()).copy() for name, tensor in loaded.state_dict().items()}
+
+    def save_extras(self, model: Tensors, folder: Path) -> None:
+        if hub.is_pretrained(self.config.model.name):
+            from lowtide_core.learning.backends.torch.pretrained.saving import save_pretrained
+
+            with self._loaded(model) as loaded:
+                save_pretrained(loaded.module, self.config.data, folder / "pretrained")
 
     @contextlib.contextmanager
     def _loaded(self, model: Tensors, round: int = 0, device_index: int | None = 0) -> Iterator["TorchModel"]:

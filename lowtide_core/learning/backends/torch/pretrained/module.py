@@ -1,14 +1,11 @@
 """A transformers model as the trainer calls it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
-
-from lowtide_core import hub
 
 
 class Pretrained(nn.Module):
@@ -17,33 +14,21 @@ class Pretrained(nn.Module):
     def __init__(self, model: Any, image_processor: Any = None, *, own_config: bool) -> None:
         """`own_config` says that the model's settings, such as its labels, differ from those of its checkpoint."""
         super().__init__()
-        self.model, self._image_processor, self._own_config = model, image_processor, own_config
+        self.model, self.image_processor, self.own_config = model, image_processor, own_config
         self._options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
 
     def forward(self, inputs: torch.Tensor | Mapping[str, torch.Tensor]) -> torch.Tensor:
         if isinstance(inputs, torch.Tensor):
-            inputs = {"input_ids": inputs.long()} if self._image_processor is None else self._pixels(inputs)
+            inputs = {"input_ids": inputs} if self.image_processor is None else self._pixels(inputs)
         padding = _shared_padding(inputs.get("attention_mask"))
         if padding:
             inputs = {name: part[:, :-padding] if part.ndim > 1 else part for name, part in inputs.items()}
         scores: torch.Tensor = self.model(**inputs, **self._options).logits.float()
         return functional.pad(scores, (0, 0, 0, padding)) if padding and scores.ndim == 3 else scores
 
-    def save(self, folder: Path, tokenizer: Any = None) -> None:
-        """For `from_pretrained`. With LoRA, only the adapters and the head are written."""
-        is_adapter = hasattr(self.model, "peft_config")
-        with hub.quiet():
-            # By default peft asks the Hub whether the vocabulary has changed.
-            self.model.save_pretrained(folder, **{"save_embedding_layers": False} if is_adapter else {})
-            if is_adapter and self._own_config:
-                self.model.config.save_pretrained(folder)
-            for part in (tokenizer, self._image_processor):
-                if part is not None:
-                    part.save_pretrained(folder)
-
     def _pixels(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         """In colour, at the size that a vision transformer needs, and normalised as in pretraining."""
-        config, processor = self.model.config, self._image_processor
+        config, processor = self.model.config, self.image_processor
         images = images.expand(-1, getattr(config, "num_channels", 3), -1, -1)
         if size := getattr(config, "image_size", None):
             images = functional.interpolate(images, size, mode="bilinear", antialias=True)
