@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from lowtide_core import hub, seeds
+from lowtide_core.data.partitions import Partitions
+from lowtide_core.data.tokenizer import pretrained_tokenizer
 from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig
@@ -21,6 +23,8 @@ from lowtide_core.runtime.policy import RunPolicy
 
 if TYPE_CHECKING:
     from lowtide_core.learning.backends.torch.model import TorchModel
+
+_SAMPLED_ROWS = 2000
 
 
 def model_of(config: TaskConfig, shape: tuple[int, ...], outputs: int) -> "TorchModel":
@@ -34,13 +38,30 @@ def spec_of(config: TaskConfig, shape: tuple[int, ...], outputs: int, samples: i
 
     with seeds.LOCK:
         spec = model_of(config, shape, outputs).spec(samples)
+        if hub.is_pretrained(config.model.name):  # it has no code of the user's, so its fingerprint is enough
+            return _without_padding(spec, config, policy)
         if config.model.name in MODELS.built_in() or not policy.real_devices:  # simulated ones share this model
             return spec
         return replace(spec, behaviour=observe(functools.partial(model_of, config, shape, outputs)))
 
 
+def _without_padding(spec: ModelSpec, config: TaskConfig, policy: RunPolicy) -> ModelSpec:
+    """The counts are of whole rows, and a pretrained model computes a batch only as far as its longest text."""
+    from lowtide_core.learning.backends.torch.pretrained.module import computed_share
+
+    if spec.step is None or all(each.name != "attention_mask" for each in config.data.inputs):
+        return spec
+    parts = Partitions(config.data, config.devices, config.seed)
+    if not (examples := parts.held_out("test", 0) or (None if policy.real_devices else parts.partition(0, 0))):
+        return spec
+    share = computed_share(examples[:_SAMPLED_ROWS].read().named_inputs["attention_mask"], config.training.batch_size)
+    step = replace(spec.step, sample_macs=round(share * spec.step.sample_macs))
+    return replace(spec, macs=round(share * spec.macs), step=step)
+
+
 def forget_models() -> None:
     """A user's model file may have changed since an earlier run in this process. This must not import torch."""
+    pretrained_tokenizer.cache_clear()
     if forget := getattr(sys.modules.get("lowtide_core.learning.backends.torch.model"), "forget", None):
         forget()
 
@@ -65,7 +86,10 @@ class TorchWorkload(ResolvedWorkload):
             else:
                 differs = difference(self.torch_model, self.spec.behaviour)
                 self.torch_model()  # the comparison may have called for a new one
-        require(not differs, f"This device's model differs from the coordinator's {differs}. Give both the same file.")
+        same = "model" if hub.is_pretrained(self.config.model.name) else "file"
+        require(
+            not differs, f"This device's model differs from the coordinator's {differs}. Give both the same {same}."
+        )
 
     def torch_model(self) -> "TorchModel":
         return model_of(self.config, self.spec.shape, self.spec.classes)

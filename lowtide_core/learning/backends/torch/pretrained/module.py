@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
@@ -43,3 +45,9 @@ def _shared_padding(mask: torch.Tensor | None) -> int:
     if mask is None or mask.ndim != 2 or not len(used := mask.any(dim=0).nonzero()):
         return 0
     return mask.shape[1] - 1 - int(used[-1])
+
+
+def computed_share(masks: NDArray[Any], batch_size: int) -> float:
+    """The share of positions that is left, on average, in a random batch of rows with these attention masks."""
+    ended = np.cumsum(masks[:, ::-1] != 0, axis=1) == 0
+    return float(np.mean(1 - ended.mean(axis=0) ** batch_size)) or 1.0
