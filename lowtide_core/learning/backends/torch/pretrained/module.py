@@ -13,6 +13,8 @@ from torch.nn import functional
 class Pretrained(nn.Module):
     """Maps a batch to scores. The batch is token ids, images from 0 to 1, or a dict of the model's own arguments."""
 
+    work_follows_shapes = True  # so counting its operations can skip the arithmetic
+
     def __init__(self, model: Any, image_processor: Any = None, *, own_config: bool) -> None:
         """`own_config` says that the model's settings, such as its labels, differ from those of its checkpoint."""
         super().__init__()
