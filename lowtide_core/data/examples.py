@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lowtide_core.errors import require
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.records import Malformed
 
@@ -45,8 +46,16 @@ class Scale:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
+    def __post_init__(self) -> None:
+        require(len(self.mean) == len(self.std) and min(self.std, default=0) > 0, "Each mean needs a std above 0.")
+
     def applied(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        return ((values - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+        require(
+            values.shape[-1] == len(self.mean),
+            f"The data has {values.shape[-1]} columns where the run's scaling has {len(self.mean)}.",
+        )
+        scaled = np.subtract(values, np.array(self.mean, np.float32), dtype=np.float32)
+        return np.divide(scaled, np.array(self.std, np.float32), out=scaled)
 
     def undone(self, values: NDArray[Any]) -> NDArray[np.float64]:
         restored: NDArray[np.float64] = values * np.array(self.std) + np.array(self.mean)
@@ -63,6 +72,7 @@ class DatasetInfo:
     inputs: tuple[Input, ...] = ()  # default: one image of bytes
     task: Task = "classification"
     label_shape: Shape = ()  # of one example's labels
+    target_scale: Scale | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", self.inputs or (Input("", self.shape, "uint8"),))
@@ -85,10 +95,6 @@ class Examples:
     labels: NDArray[Any]
     # If the labels are standardised, it gives them and predictions in the user's unit.
     target_scale: Scale | None = None
-
-    def __post_init__(self) -> None:
-        if self.target_scale is None:
-            del vars(self)["target_scale"]  # so that `vars` has only arrays
 
     @classmethod
     def of_named(cls, inputs: Mapping[str, NDArray[Any]], labels: NDArray[Any]) -> "Examples":
@@ -120,7 +126,7 @@ class Examples:
             sound = ((labels >= 0) & (labels < info.classes) | (labels == IGNORED) & (info.task == "tokens")).all()
         if not sound or (info.label_shape and labels.shape[1:] != info.label_shape):
             raise Malformed("the data has labels that the model does not know")
-        return cls.of_named(inputs, labels.copy())
+        return cls(inputs.get("", inputs), labels.copy(), info.target_scale)
 
     def to_wire(self, stage: int = 0) -> Tensors:
         """For `pack_arrays`. Several stages' arrays can go in one message. Lazy examples are read first."""
@@ -152,7 +158,7 @@ class Examples:
     def info(self, classes: int) -> DatasetInfo:
         inputs = tuple(Input(name, array.shape[1:], array.dtype.name) for name, array in self.named_inputs.items())
         task = _task_of(self.labels) or "classification"
-        return DatasetInfo(inputs[0].shape, classes, len(self), inputs, task, self.labels.shape[1:])
+        return DatasetInfo(inputs[0].shape, classes, len(self), inputs, task, self.labels.shape[1:], self.target_scale)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

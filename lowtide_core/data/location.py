@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,15 @@ from lowtide_core.data.datasets import CUSTOM, DATASETS, Dataset, DatasetLoader,
 from lowtide_core.data.examples import Input
 from lowtide_core.data.readers.arrays import read_npz
 from lowtide_core.data.readers.function import call, takes
+from lowtide_core.data.readers.huggingface import is_saved, read_saved, saved_devices
 from lowtide_core.data.readers.images import is_image, read_images
 from lowtide_core.data.readers.labels import renumbering
-from lowtide_core.data.readers.listing import TEST_NAMES, datasets_in, entries
+from lowtide_core.data.readers.listing import TABLE_SUFFIXES, datasets_in, entries, find_test
+from lowtide_core.data.readers.text import is_text, read_text
+from lowtide_core.data.scaling import standardised
 from lowtide_core.data.settings import Data
+from lowtide_core.data.tables.encoding import Tables, from_tables
+from lowtide_core.data.tables.table import Table, read_table
 from lowtide_core.errors import Refused, require
 from lowtide_core.plugins import is_file_reference
 
@@ -39,32 +45,45 @@ class DataLocation:
             raise DataUnavailable("The run has data of its own, and this device was given none. Give it a data folder.")
         return DATASETS.load(f"{self.name}:load" if self.name.endswith(".py") else self.name)
 
+    def tables(self, data: Data) -> Tables | None:
+        """None unless it is a CSV or JSON-lines file, or a folder of them."""
+        if (path := self.path) is None or not path.exists() or is_saved(path):
+            return None
+        files = datasets_in(path) if path.is_dir() else [path]
+        is_table = data.target or data.device_column  # which makes a table of a .txt file too
+        suffixes = (*TABLE_SUFFIXES, ".txt", ".dat") if is_table else TABLE_SUFFIXES
+        if not files or any(file.suffix.lower() not in suffixes for file in files):
+            return None
+        test, train = find_test(files) if len(files) > 1 else (None, files)
+        tables = Tables(_series(train, data), _series([test] if test else [], data))
+        if self.device is None or len(tables.train) == 1 or not data.device_column:
+            return tables
+        require(self.device < len(tables.train), f"{path} has no rows for device number {self.device}, from 0.")
+        return Tables([tables.train[self.device]])
+
     def open(self, data: Data) -> Dataset:
         """As it is stored, except that images are scaled to a shape that is not empty."""
+        if tables := self.tables(data):
+            return from_tables(tables, data, self.name)
         if (path := self.path) is not None:
-            if not path.exists():
-                raise DataUnavailable(f"There is no file or folder {path}.")
-            if not path.is_dir():
-                return read_npz(path, data.task)
-            files = [entry for entry in datasets_in(path) if entry.is_file()]
-            require(
-                len(files) <= 1,
-                f'{path} holds several .npz files. Name one, or set data.partition = "local" if each is a device\'s.',
-            )
-            return read_npz(files[0], data.task) if files else read_images(path, data.shape or None)
+            return _read(path, data, self.device)
         provider = self.provider()
         if isinstance(provider, DatasetLoader):
             return provider.load(None if self.dir is None else Path(self.dir))
         if not callable(provider):
             raise Refused(f"The data set {self.name} is a {type(provider).__name__}, not a function.")
-        return call(provider, self.name, data.task, stage=self.stage, device=self.device)
+        return call(provider, self.name, data, self.stage, self.device)
 
     def open_as(self, data: Data) -> Dataset:
-        """In the shape and with the class numbers that the whole run has agreed on."""
+        """In the shape, on the scale and with the class numbers that the whole run has agreed on."""
         task = data.task or "classification"
         dataset = self.open(replace(data, task=task))
         info = dataset.info
         require(info.task == task, f"{self.name} has labels for {info.task}, but the run's data.task is {task}.")
+        require(
+            not dataset.columns or data.encoding or data.features or data.text,
+            f"{self.name} is a table, and the run names no columns. Set data.target and data.features.",
+        )
         classes = len(data.class_names) or data.classes or dataset.classes
         if dataset.names:
             dataset = dataset.renumbered(renumbering(dataset.names, data.class_names, self.name), classes)
@@ -76,6 +95,7 @@ class DataLocation:
                 highest < classes,
                 f"{self.name} has the label {highest}, but the run has {classes} classes, from 0. Raise data.classes.",
             )
+        dataset = standardised(dataset, data)
         expected = data.inputs or ((Input("", data.shape),) if data.shape else info.inputs)
         return replace(dataset, classes=classes).changed(lambda examples: self._fitted(examples, expected))
 
@@ -141,9 +161,61 @@ def local_data(data: Data, stage: int, devices: int) -> LocalData:
         if callable(provider := location.provider()) and takes(provider, "device"):
             return LocalData(None, tuple(replace(location, device=device_index) for device_index in range(devices)))
         return LocalData(location, ())
-    found = datasets_in(path) if path.is_dir() else []
-    if not found or (found[0].is_dir() and any(map(is_image, entries(found[0])))):  # one data set, not several
+    found = datasets_in(path) if path.is_dir() and not is_saved(path) else []
+    test, others = find_test(found)
+    if count := _named_devices(location, data):
+        own = [replace(location, device=index) for index in range(count)]
+    elif not found or (found[0].is_dir() and any(map(is_image, entries(found[0])))):  # one data set, not several
         return LocalData(location, ())
-    tests = [entry for name in TEST_NAMES for entry in found if entry.stem.lower() == name]
-    own = [DataLocation(str(entry)) for entry in found if entry not in tests]
-    return LocalData(DataLocation(str(tests[0])) if tests else None, tuple(own[:devices]))
+    else:
+        own = [DataLocation(str(entry)) for entry in others]
+    return LocalData(DataLocation(str(test)) if test else None, tuple(own[:devices]))
+
+
+def count_devices(data: Data) -> int:
+    """How many devices the data is laid out for: by a file each, or by `device_column`. 0 if it is one data set."""
+    location = stage_location(data, 0)
+    if (path := location.path) is None or not path.exists():
+        return 0
+    if data.device_column:
+        return _named_devices(location, data)
+    own = find_test(datasets_in(path))[1] if path.is_dir() else []
+    return len(own) if len(own) > 1 and all(entry.suffix.lower() in (".npz", *TABLE_SUFFIXES) for entry in own) else 0
+
+
+def _named_devices(location: DataLocation, data: Data) -> int:
+    if data.device_column is None:
+        return 0
+    if tables := location.tables(data):
+        tables.train[0].column(data.device_column)  # which refuses a misspelt name
+        return len(tables.train)
+    return len(saved_devices(path, data)) if (path := location.path) and is_saved(path) else 0
+
+
+def _series(files: Sequence[Path], data: Data) -> list[Table]:
+    """With a device column, each device's rows. A real device's own file, or a test set, need not have the column."""
+    tables = list(map(read_table, files))
+    name = data.device_column
+    return [part for table in tables for part in (table.by_device(name) if name and table.find(name) else [table])]
+
+
+def _read(path: Path, data: Data, device: int | None) -> Dataset:
+    if not path.exists():
+        raise DataUnavailable(f"There is no file or folder {path}.")
+    if is_saved(path):
+        names = saved_devices(path, data) if data.device_column and device is not None else []
+        return read_saved(path, data, names[device % len(names)] if names and device is not None else None)
+    files = [entry for entry in datasets_in(path) if entry.suffix.lower() == ".npz"] if path.is_dir() else []
+    require(
+        len(files) <= 1,
+        f'{path} holds several .npz files. Name one, or set data.partition = "local" if each is a device\'s.',
+    )
+    if not files and is_text(path):
+        return read_text(path, data)
+    if path.is_dir() and not files:
+        return read_images(path, data.shape or None)
+    require(
+        path.suffix.lower() not in (".xlsx", ".xls", ".ods", ".json"),
+        f"{path} cannot be a data set. Save it as CSV, or with one JSON object a line as .jsonl.",
+    )
+    return read_npz(files[0] if files else path, data.task)

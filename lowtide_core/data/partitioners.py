@@ -5,7 +5,7 @@ do not depend on how the data is split. No example goes to two devices unless a 
 """
 
 from collections import deque
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from lowtide_core.errors import require
 
 Rows: TypeAlias = NDArray[np.intp]
 
+_RANGES = 10  # of a regression's first target, with as many examples each, which stand in for labels
+
 
 def partition_size(data: Data, info: DatasetInfo, devices: int) -> int:
     usable = info.training_examples - round(data.validation * info.training_examples)
@@ -27,19 +29,30 @@ def partition_size(data: Data, info: DatasetInfo, devices: int) -> int:
         "Lower fleet.devices or data.samples_per_device, or choose a larger data set.",
     )
     require(
-        data.partition != "labels" or data.labels_per_device <= info.classes,
-        f"data.labels_per_device is {data.labels_per_device}, but the data has {info.classes} labels.",
+        data.task != "tokens" or data.partition == "iid",
+        f'data.partition = "{data.partition}" needs one label for each example, and these have one for each token. '
+        'Use "iid", or "local" with a file for each device.',
+    )
+    labels = _RANGES if data.task == "regression" else info.classes
+    require(
+        data.partition != "labels" or data.labels_per_device <= labels,
+        f"data.labels_per_device is {data.labels_per_device}, but the data has {labels} labels.",
     )
     return size
 
 
-def partition_rows(data: Data, labels: NDArray[np.int64], classes: int, devices: int, seed: int) -> tuple[Rows, Rows]:
+def partition_rows(data: Data, labels: NDArray[Any], classes: int, devices: int, seed: int) -> tuple[Rows, Rows]:
     """One row of indices for each device, and the indices of the validation set."""
     size = partition_size(data, DatasetInfo((), classes, len(labels)), devices)
     rng = seeds.stream(seed, "partition")
-    validation, pool = np.split(rng.permutation(len(labels)), [round(data.validation * len(labels))])
+    order, aside = rng.permutation(len(labels)), round(data.validation * len(labels))
+    if data.window:  # the latest windows, since random ones would overlap those that are trained on
+        order = order[np.argsort(order < len(labels) - aside, kind="stable")]
+    validation, pool = np.split(order, [aside])
     if data.partition == "iid":
         return pool[: devices * size].reshape(devices, size), validation
+    if data.task == "regression":
+        labels = labels[:, 0].argsort(kind="stable").argsort() * _RANGES // len(labels)
     by_label = pool[np.argsort(labels[pool], kind="stable")]
     piles = np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
     supply = np.array([len(pile) for pile in piles])

@@ -12,6 +12,7 @@ from lowtide_core.data import partitioners, schema
 from lowtide_core.data.datasets import DATASETS, Dataset, DatasetInfo, Examples
 from lowtide_core.data.location import LocalData, local_data, own_location, stage_location
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
+from lowtide_core.data.tables.table import forget_tables
 from lowtide_core.errors import require
 
 EvaluationSet: TypeAlias = Literal["test", "validation"]
@@ -80,6 +81,7 @@ def forget() -> None:
     """Files may have changed since an earlier run in this process."""
     for cache in (_cached_whole, _summary, _local_data, _partition_rows, _partition, _own_size, _held_out):
         cache.cache_clear()
+    forget_tables()
 
 
 def _whole(parts: Partitions, stage: int) -> Dataset:
@@ -167,7 +169,7 @@ def _held_out(parts: Partitions, split: EvaluationSet, stage: int) -> Examples |
         return dataset.test if split == "test" else dataset.train[_partition_rows(parts, stage)[1]]
     if parts.own_files or (location := _local_data(data, stage, parts.devices).test) is None:
         return None
-    dataset = location.open_as(data)
+    dataset = location.open_as(replace(data, held_out=None))
     examples = dataset.test or dataset.train
     if not data.validation:
         return examples

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import MAX_CLASSES, Shape
-from lowtide_core.data.examples import DatasetInfo, Task
+from lowtide_core.data.examples import DatasetInfo, Scale, Task
 from lowtide_core.data.location import DataLocation, local_data, stage_location
 from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, resemble_amounts
-from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
+from lowtide_core.data.readers.listing import TEST_NAMES
+from lowtide_core.data.scaling import Moments, pooled_scale
+from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data, Feature
+from lowtide_core.data.tables.columns import choose_columns
 from lowtide_core.errors import require
 
 
@@ -47,10 +51,17 @@ def infer_schema(
         )
         if not data.stages:
             return data
-    data = replace(data, task=data.task or task)
+    data = replace(data, task=data.task or task, tokenizer=data.tokenizer or tokenizer)
     if data.partition == "local":
         data = _infer_local(data, devices, needs_device_files)
+    data = _with_columns(data, list(locations(data, devices)))
     found = [_Summary.of(location, data) for location in locations(data, devices)]
+    if chosen := next((each.columns for each in found if each.columns), None):
+        # A function's or a saved data set's tables have each chosen for themselves, and the first one's choice holds.
+        again = any(each.columns != chosen for each in found)
+        data, found = chosen, [_Summary.of(place, chosen) for place in locations(data, devices)] if again else found
+    elif found:
+        require(not data.window, f"data.window is for tables such as CSV files, and {found[0].name} is not one.")
     if data.task is None and (guessed := _guessed_task(data, found)) != "classification":
         data = replace(data, task=guessed)
         found = [
@@ -58,6 +69,8 @@ def infer_schema(
             for each, location in zip(found, locations(data, devices), strict=True)
         ]
     data = _with_inputs(data, [each.info for each in found], as_images)
+    if data.input_scale is None and (features := [each.features for each in _training(found) if each.features]):
+        data = replace(data, input_scale=pooled_scale(features))
     require(
         data.shape and (found or data.classes or data.class_names or data.task == "regression"),
         "The coordinator has none of the devices' data. Set data.shape, and data.classes or data.class_names; "
@@ -65,7 +78,19 @@ def infer_schema(
     )
     if data.task in (None, "classification"):
         return _with_classes(data, found)
-    return replace(data, classes=data.classes or max((each.info.classes for each in found), default=1))
+    if data.task == "tokens" and (data.class_names or any(each.names for each in found)):
+        return _with_classes(data, found)
+    targets = max(1, len(data.target)) * data.horizon
+    data = replace(data, classes=data.classes or max((each.info.classes for each in found), default=targets))
+    if data.task != "regression" or data.target_scale:
+        return data
+    if not scale_targets and data.encoding and not found:  # so that no device takes a scale from its own
+        return replace(data, target_scale=Scale((0.0,) * targets, (1.0,) * targets))
+    # With arrays and a model of their own, users see to the scale themselves.
+    is_scaled = found and scale_targets and (as_images or data.target)
+    if is_scaled and len({each.info.classes for each in found}) == 1:
+        return replace(data, target_scale=pooled_scale([each.targets for each in _training(found) if each.targets]))
+    return data
 
 
 @dataclass(frozen=True)
@@ -77,6 +102,9 @@ class _Summary:
     names: tuple[str, ...]
     float_labels: bool
     labels: NDArray[np.int64]  # where they are numbered classes
+    columns: Data | None
+    features: Moments | None
+    targets: Moments | None
 
     @classmethod
     def of(cls, location: DataLocation, data: Data) -> "_Summary":
@@ -84,7 +112,35 @@ class _Summary:
         numbered = dataset.info.task == "classification" and not dataset.names
         labels = [split.labels for split in (dataset.train, dataset.test) if split and numbered]
         joined = np.concatenate([np.empty(0, np.int64), *labels])
-        return cls(location.name, dataset.info, dataset.names, dataset.float_labels, joined)
+        info, train, columns = dataset.info, dataset.train, dataset.columns
+        features = Moments.of(train.named_inputs[""]) if columns and columns.encoding else None
+        targets = Moments.of(train.labels) if info.task == "regression" else None
+        return cls(location.name, info, dataset.names, dataset.float_labels, joined, columns, features, targets)
+
+
+def _training(found: Sequence[_Summary]) -> Sequence[_Summary]:
+    """The test set gives a scale only where the coordinator has nothing else."""
+    return [each for each in found if Path(each.name).stem.lower() not in TEST_NAMES] or found
+
+
+def _with_columns(data: Data, places: Sequence[DataLocation]) -> Data:
+    held = [tables for place in places if (tables := place.tables(data))]
+    if held:
+        held.sort(key=lambda tables: Path(tables.train[0].name).stem.lower() in TEST_NAMES)
+        return choose_columns(data, [table for tables in held for table in (*tables.train, *tables.test)])
+    if places or not data.target or data.text:
+        return data
+    require(
+        data.features or data.encoding or data.window,
+        "The coordinator has none of the devices' tables. List the columns to predict from as data.features, "
+        "or set data.dataset to a CSV file with the same columns.",
+    )
+    task = data.task or ("classification" if data.classes or data.class_names else "regression")
+    past = data.target if data.window and task == "regression" else ()
+    encoding = data.encoding or tuple(map(Feature, dict.fromkeys([*data.features, *past])))
+    width = sum(feature.width for feature in encoding)
+    shape = data.shape or ((data.window, width) if data.window else (width,))
+    return replace(data, task=task, encoding=encoding, shape=shape)
 
 
 def _guessed_task(data: Data, found: Sequence[_Summary]) -> Task:
@@ -131,7 +187,8 @@ def _with_classes(data: Data, found: Sequence[_Summary]) -> Data:
         f"{numbered and numbered[-1].name} numbers its classes, and other files name theirs. "
         "List the names in the order of the numbers, as data.class_names.",
     )
-    return replace(data, class_names=tuple(sorted(names)))
+    agreed = len({each.names for each in found}) == 1
+    return replace(data, class_names=found[0].names if agreed else tuple(sorted(names)))
 
 
 def _infer_local(data: Data, devices: int, needs_device_files: bool) -> Data:
@@ -139,8 +196,9 @@ def _infer_local(data: Data, devices: int, needs_device_files: bool) -> Data:
     for name, held in zip(data.datasets, stages, strict=True):
         require(
             not needs_device_files or len(held.devices) == devices,
-            f'With partition = "local", {name} must be a folder with an .npz file or a subfolder for each of the '
-            f"{devices} devices, and it has {len(held.devices)}. Set data.dataset or fleet.devices to match.",
+            f'With partition = "local", {name} must have a file, a subfolder or a value of data.device_column '
+            f"for each of the {devices} devices, and it has {len(held.devices)}. "
+            "Set data.dataset or fleet.devices to match.",
         )
     if all(held.test for held in stages):
         return data

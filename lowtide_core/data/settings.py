@@ -5,13 +5,26 @@ from lowtide_core.data.datasets import CUSTOM, DATASETS, MAX_CLASSES, MAX_TOKENS
 from lowtide_core.data.examples import DatasetInfo, Input, Scale, Shape, Task
 from lowtide_core.errors import Refused, require
 from lowtide_core.file_ref import DataPath, FileRef
+from lowtide_core.hub import ModelOrName
 
 DEFAULT_HELD_OUT = 0.2
 _MAX_STAGES = 1000
 
 
 DatasetOrName: TypeAlias = Annotated[str, FileRef(lambda text: False if text in DATASETS.built_in() else None)]
-NameOrFolder: TypeAlias = str
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column as inputs: a number as it is, categories one-hot, and a time as its place in the day and the week."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+    is_time: bool = False
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) or (4 if self.is_time else 1)
 
 
 @dataclass(frozen=True)
@@ -33,13 +46,26 @@ class Data:
     stage_rounds: tuple[int, ...] = (10,)  # of each stage; the last number repeats
     task: Task | None = None  # default: as the loss and the labels suggest. Once inferred, None is classification
     inputs: tuple[Input, ...] = ()  # where they are not one array of floats or bytes; default: as the files have them
-    target_scale: Scale | None = None  # of a regression's targets, where they are standardised
+    target: tuple[str, ...] = ()  # a table's columns to predict
+    features: tuple[str, ...] = ()  # its columns to predict from; default: all but times and ids
+    device_column: str | None = None  # its column that says which device a row belongs to
+    missing: Literal["refuse", "skip", "fill"] = "refuse"  # what becomes of a row with a missing value
+    window: int | None = None  # for a forecast: the rows that an example looks back on
+    horizon: int = 1  # the rows after those, whose targets it predicts
+    encoding: tuple[Feature, ...] = ()  # of the features; default: as the coordinator's tables suggest
+    input_scale: Scale | None = None  # of the encoded features; default: that of the coordinator's tables
+    target_scale: Scale | None = None  # of a regression's targets; likewise
     text: str | None = None  # the column that holds text
-    tokenizer: NameOrFolder | None = None  # default: the pretrained model's
+    tokenizer: ModelOrName | None = None  # default: the pretrained model's
     max_length: int = 128  # tokens in an example of text
 
     def __post_init__(self) -> None:
         require(self.labels_per_device >= 1, "labels_per_device must be at least 1.")
+        require(self.window is None or self.window >= 1, "window must be at least 1.")
+        require(self.horizon >= 1, "horizon must be at least 1.")
+        require(self.window or self.horizon == 1, "horizon needs a window: the number of rows to forecast from.")
+        require(not (self.window and self.text), "window is for a series of numbers, not for text. Leave one out.")
+        require(len(set(self.target)) == len(self.target), "target has a column twice.")
         require(self.max_length >= 2, "max_length must be at least 2.")
         require(self.alpha > 0, "alpha must be above 0.")
         require(self.samples_per_device is None or self.samples_per_device >= 1, "samples_per_device is below 1.")
@@ -70,7 +96,7 @@ class Data:
         """What a party without the data knows of it, given the model's dimensions."""
         task = self.task or "classification"
         label_shape = (classes,) if task == "regression" else ()
-        return DatasetInfo(shape, classes, 0, self.inputs or (Input("", shape),), task, label_shape)
+        return DatasetInfo(shape, classes, 0, self.inputs or (Input("", shape),), task, label_shape, self.target_scale)
 
     def stage_of(self, round: int) -> int:
         """From 0, which is also the only stage of a run without any. The last stage lasts to the end."""
@@ -89,7 +115,8 @@ class Data:
 
     def public(self) -> "Data":
         """With no path, and no name that could load code."""
-        return replace(self if self.is_built_in else self.read_from(CUSTOM), dir=None)
+        tokenizer = self.tokenizer if self.tokenizer in (None, "bytes") else CUSTOM
+        return replace(self if self.is_built_in else self.read_from(CUSTOM), dir=None, tokenizer=tokenizer)
 
     def read_from(self, place: str) -> "Data":
         return replace(self, stages=(place,) * len(self.stages)) if self.stages else replace(self, dataset=place)

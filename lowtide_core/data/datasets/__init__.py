@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 from lowtide_core.data.examples import (
     DatasetInfo as DatasetInfo,
     Examples as Examples,
+    Inputs,
     Shape as Shape,
     input_scale as input_scale,
 )
 from lowtide_core.errors import Refused
 from lowtide_core.plugins import Registry
+
+if TYPE_CHECKING:
+    from lowtide_core.data.settings import Data
 
 MAX_CLASSES = 100_000
 MAX_TOKENS = 1 << 20
@@ -24,6 +29,14 @@ CUSTOM = "custom"  # stands on the wire for whatever is not built in
 
 class DataUnavailable(Refused):
     """The data is not on this machine and could not be downloaded."""
+
+
+def add_to_hash(digest: "hashlib._Hash", inputs: Inputs, count: int | None) -> None:
+    """`count` is that of the whole split, and None where these inputs continue the last."""
+    for name, array in inputs.items() if isinstance(inputs, dict) else [("", inputs)]:
+        hashed = array if name or array.dtype == np.uint8 else array.astype(np.float32, copy=False)
+        digest.update(b"" if count is None else f"{name}{(count, *hashed.shape[1:])} {hashed.dtype}".encode())
+        digest.update(np.ascontiguousarray(hashed).data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +49,14 @@ class Dataset:
     sha256: str
     names: tuple[str, ...] = ()  # of the classes, where the files name them instead of numbering them
     float_labels: bool = False  # whether classes were stored as floats, so that they may be amounts after all
+    columns: "Data | None" = None  # if it was a table: the settings, with the columns that were chosen
 
     @classmethod
     def of(cls, train: Examples, test: Examples | None, classes: int, names: tuple[str, ...] = ()) -> "Dataset":
         """Its hash is of the content, since the same examples come packed in many ways."""
         digest = hashlib.sha256(repr(names).encode())
         for examples in (train,) if test is None else (train, test):
-            for name, inputs in examples.named_inputs.items():
-                hashed = inputs if name or inputs.dtype == np.uint8 else inputs.astype(np.float32, copy=False)
-                digest.update(f"{name}{hashed.shape} {hashed.dtype}".encode())
-                digest.update(np.ascontiguousarray(hashed).data)
+            add_to_hash(digest, examples.inputs, len(examples))
             digest.update(np.ascontiguousarray(examples.labels).data)
         return cls(train, test, classes, digest.hexdigest(), names)
 
@@ -57,8 +68,11 @@ class Dataset:
         return replace(self, train=self.train.changed(change), test=self.test and self.test.changed(change))
 
     def renumbered(self, numbers: NDArray[np.int64], classes: int) -> "Dataset":
-        relabelled = self.changed(lambda examples: Examples(examples.inputs, numbers[examples.labels]))
-        return replace(relabelled, classes=classes, names=())
+        def relabelled(examples: Examples) -> Examples:
+            labels = examples.labels
+            return Examples(examples.inputs, np.where(labels < 0, labels, numbers[np.maximum(labels, 0)]))
+
+        return replace(self.changed(relabelled), classes=classes, names=())
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import Dataset, Examples
 from lowtide_core.data.examples import Inputs, Task
-from lowtide_core.data.readers.labels import guessed_task, read_labels
+from lowtide_core.data.readers.labels import guessed_task, read_labels, shifted
 from lowtide_core.errors import Refused, require
 
-_INPUTS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
-_LABELS = {"y", "labels", "label", "targets", "target"}
+INPUT_WORDS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
+LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+_BESIDE_TOKENS = ("attention_mask", "token_type_ids")
 _POSITIONAL = {"arr_0": "x", "arr_1": "y"}  # what np.savez(file, x, y) calls them
 
 Pair = tuple[Any, Any]  # inputs and labels, as anything that numpy makes arrays of
@@ -27,11 +28,9 @@ Pair = tuple[Any, Any]  # inputs and labels, as anything that numpy makes arrays
 
 def read_npz(path: Path, task: Task | None) -> Dataset:
     require(
-        path.suffix.lower() not in (".csv", ".tsv"),
-        f"{path} is a CSV file, which cannot be a data set. Save its columns with numpy.savez(file, x=..., y=...), "
-        "or name a function that reads it, as FILE.py:NAME.",
+        zipfile.is_zipfile(path),
+        f"{path} is not a whole .npz file. Write it with numpy.savez, or save a table as .csv.",
     )
-    require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file. Write it with numpy.savez.")
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return from_mapping(arrays, str(path), task)
@@ -45,24 +44,34 @@ def read_npz(path: Path, task: Task | None) -> Dataset:
 
 def from_mapping(arrays: Mapping[str, Any], origin: str, task: Task | None) -> Dataset:
     """Validation arrays serve as the test set where there is no other."""
-    keys: dict[tuple[str, str], str] = {}
+    keys: dict[tuple[str, str], list[str]] = {}
     for key in arrays:
         if role := _role(_POSITIONAL.get(key, key) if len(arrays) == 2 else key):
-            require(role not in keys, f"{origin} has both '{keys.get(role)}' and '{key}' as its {role[1]}. Keep one.")
-            keys[role] = key
-    splits = [split for split in ("train", "test", "validation") if any(split == found for found, _ in keys)][:2]
-    require(
-        splits and all((split, kind) in keys for split in splits for kind in ("inputs", "labels")),
-        f"{origin} has the arrays {', '.join(arrays) or '(none)'}. "
-        "It needs x and y, or x_train, y_train, x_test and y_test.",
-    )
-    pairs = [(arrays[keys[split, "inputs"]], arrays[keys[split, "labels"]]) for split in splits]
+            keys.setdefault(role, []).append(key)
+    splits = [s for s in ("train", "test", "validation") if (s, "inputs") in keys or (s, "labels") in keys][:2]
+    pairs = []
+    for split in splits or ["train"]:
+        inputs, labels, others = (keys.get((split, kind), []) for kind in ("inputs", "labels", "other"))
+        inputs = inputs + [key for key in others if not inputs or _input_name(key) in _BESIDE_TOKENS]
+        require(
+            inputs and labels,
+            f"{origin} has the arrays {', '.join(arrays) or '(none)'}. "
+            "It needs x and y, or x_train, y_train, x_test and y_test.",
+        )
+        named = {_input_name(key): key for key in inputs}
+        are_distinct = len(named) == len(inputs) and not set(named) & {"", *INPUT_WORDS}
+        for kind, found in (("labels", labels), ("inputs", [] if are_distinct else inputs)):
+            both = " and ".join(map(repr, found[:2]))
+            require(len(found) < 2, f"{origin} has both {both} as its {kind}. Keep one.")
+        x = {name: arrays[key] for name, key in named.items()} if len(inputs) > 1 else arrays[inputs[0]]
+        pairs.append((x, arrays[labels[0]]))
     return from_pairs(pairs, origin, task)
 
 
 def from_pairs(pairs: Sequence[Pair], origin: str, task: Task | None = None) -> Dataset:
     """The training examples, then the test examples if there are any. Without a task, the labels suggest one."""
-    inputs, stored = [checked_inputs(x, origin) for x, _ in pairs], [as_array(y) for _, y in pairs]
+    inputs = [checked_inputs(x, origin) for x, _ in pairs]
+    stored = [shifted(x, as_array(y)) for x, (_, y) in zip(inputs, pairs, strict=True)]
     labels, classes, names = read_labels(stored, origin, task or guessed_task(stored, inputs[0]))
     train, *test = splits = list(map(Examples, inputs, labels))
     for split in splits:
@@ -100,10 +109,16 @@ def _role(key: str) -> tuple[str, str] | None:
     """The split and the kind that a key such as `x`, `X_train`, `trainImages` or `mmwave_data_test` names."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower()
     words = set(re.findall(r"train(?:ing)?|test(?:ing)?|[xy](?=train|test|val)|[a-z]+", spaced))
-    kind = "labels" if words & _LABELS else "inputs" if words & _INPUTS else None
-    if kind is None or words & {"names", "name"}:
+    kind = "labels" if words & LABEL_WORDS else "inputs" if words & INPUT_WORDS else "other"
+    if words & {"names", "name"}:
         return None
     return next((split for word, split in _SPLITS.items() if word in words), "train"), kind
+
+
+def _input_name(key: str) -> str:
+    """`age` for `x_train_age`, `x/age` or `age_test`."""
+    parts = [part for part in re.split(r"[_/. -]", key) if part.lower() not in _SPLITS]
+    return "_".join(parts[parts[:1] in (["x"], ["X"]) :])
 
 
 def checked_inputs(values: Any, origin: str) -> Inputs:

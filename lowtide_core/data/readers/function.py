@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
-import numpy as np
-
+from lowtide_core import seeds
 from lowtide_core.data.datasets import Dataset
-from lowtide_core.data.examples import Task
-from lowtide_core.data.readers.arrays import Pair, from_mapping, from_pairs
+from lowtide_core.data.readers.arrays import from_mapping, from_pairs
+from lowtide_core.data.readers.indexed import from_indexed, is_indexed, seeded
+from lowtide_core.data.readers.listing import TEST_NAMES
+from lowtide_core.data.settings import Data
+from lowtide_core.data.tables.encoding import from_frames
 from lowtide_core.errors import Refused, refusing_failure
 from lowtide_core.processes.watchdog import watched
 
@@ -17,18 +19,33 @@ def takes(function: Callable[..., object], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-def call(function: Callable[..., object], origin: str, task: Task | None, **offered: int | None) -> Dataset:
-    """Of what is offered, the function is given what it names among its parameters."""
-    with refusing_failure(f"The data set {origin} could not be loaded"), watched("The data set", loading=True):
-        returned = function(**{k: value for k, value in offered.items() if value is not None and takes(function, k)})
+def call(function: Callable[..., object], origin: str, data: Data, stage: int, device: int | None) -> Dataset:
+    """The function is given `stage` and `device` if it names them.
+
+    It draws under no seed of the run's, so that runs are compared on the same examples.
+    """
+    offered = {name: value for name, value in (("stage", stage), ("device", device)) if value is not None}
+    given = {name: value for name, value in offered.items() if takes(function, name)}
+    with (
+        refusing_failure(f"The data set {origin} could not be loaded"),
+        watched("The data set", loading=True),
+        seeded(seeds.derive(0, "data set", given.get("stage", 0), given.get("device", 0))),
+    ):
+        returned = function(**given)
         if isinstance(returned, Mapping):
-            return from_mapping(returned, origin, task)
-        for splits in ([returned], returned if _is_pair(returned) else []):
-            if splits and all(map(_holds_examples, splits)):
-                return from_pairs([_arrays(split) for split in splits], origin, task)
+            if "train" not in returned:
+                return from_mapping(returned, origin, data.task)
+            returned = tuple(returned[name] for name in ("train", *TEST_NAMES) if name in returned)[:2]
+        for splits in ([returned], returned if isinstance(returned, tuple | list) and len(returned) <= 2 else []):
+            if splits and all(map(is_indexed, splits)):
+                return from_indexed(splits, origin, data.task)
+            if splits and all(map(_is_frame, splits)) and (len(splits) == 1 or _have_same_columns(*splits)):
+                return from_frames(splits, data, origin)
+            if splits and all(map(_holds_arrays, splits)):
+                return from_pairs(splits, origin, data.task)
     raise Refused(
         f"The data set {origin} must return (x, y), ((x_train, y_train), (x_test, y_test)), "
-        "a dictionary of those arrays, or one or two torch Datasets."
+        "a dictionary of those arrays, or one or two torch Datasets or DataFrames."
     )
 
 
@@ -36,17 +53,13 @@ def _is_pair(value: object) -> TypeGuard[tuple[Any, Any]]:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def _is_indexed(value: object) -> bool:
-    """Whether it gives an input and a label for each index, as a torch Dataset does."""
-    return any(kind.__name__ == "Dataset" for kind in type(value).__mro__) and hasattr(value, "__len__")
+def _holds_arrays(value: object) -> bool:
+    return _is_pair(value) and not any(_is_pair(part) or is_indexed(part) for part in value)
 
 
-def _holds_examples(value: object) -> bool:
-    return _is_indexed(value) or (_is_pair(value) and not any(_is_pair(part) or _is_indexed(part) for part in value))
+def _is_frame(value: object) -> bool:
+    return hasattr(value, "to_csv") and hasattr(value, "columns")
 
 
-def _arrays(split: Any) -> Pair:
-    if _is_pair(split):
-        return split
-    examples = [split[index] for index in range(len(split))]
-    return np.stack([np.asarray(x) for x, _ in examples]), np.stack([np.asarray(y) for _, y in examples])
+def _have_same_columns(train: Any, test: Any) -> bool:
+    return set(train.columns) == set(test.columns)

@@ -37,7 +37,7 @@ def read_images(folder: Path, shape: Shape | None) -> Dataset:
     as_they_are = DecodedCache(f"images {folder} None", files).read()
     if as_they_are is not None and shape in (None, as_they_are.info.shape):
         return as_they_are
-    return DecodedCache(f"images {folder} {shape}", files).read_or(lambda: _decode_all(folder, splits, shape))
+    return DecodedCache(f"images {folder} {shape}", files).read_or(lambda: _decode_splits(folder, splits, shape))
 
 
 def decode(source: Path | bytes, name: object, shape: Shape | None) -> NDArray[np.uint8]:
@@ -85,28 +85,33 @@ def _images_under(folder: Path) -> list[Path]:
     return found
 
 
-def _decode_all(folder: Path, splits: Sequence[Labelled], shape: Shape | None) -> Dataset:
+def _decode_splits(folder: Path, splits: Sequence[Labelled], shape: Shape | None) -> Dataset:
+    pixels = decode_all([(file, file) for split in splits for file, _ in split], folder, shape)
+    inputs = np.split(pixels, [len(splits[0])])
+    return from_pairs([(x, [name for _, name in split]) for x, split in zip(inputs, splits, strict=False)], str(folder))
+
+
+def decode_all(images: Sequence[tuple[Path | bytes, object]], origin: object, shape: Shape | None) -> NDArray[np.uint8]:
+    """Each image comes with its name in messages."""
     require(
         shape is None or (len(shape) == 3 and shape[0] in (1, 3)),
-        f"{folder} holds images, so data.shape must be [1, height, width] or [3, height, width].",
+        f"{origin} holds images, so data.shape must be [1, height, width] or [3, height, width].",
     )
-    files = [file for split in splits for file, _ in split]
-    first = decode(files[0], files[0], shape)
+    first = decode(*images[0], shape)
     cure = "Scale them all with data.shape = [3, 64, 64], or another size."
     require(
-        len(files) * first.size <= _MAX_BYTES,
-        f"{folder} has {len(files)} images of {first.shape[2]} by {first.shape[1]}, over the limit of 8 GiB. {cure}",
+        len(images) * first.size <= _MAX_BYTES,
+        f"{origin} has {len(images)} images of {first.shape[2]} by {first.shape[1]}, over the limit of 8 GiB. {cure}",
     )
-    pixels = np.empty((len(files), *first.shape), np.uint8)
-    for row, file in enumerate(files):
-        image = decode(file, file, shape)
+    pixels = np.empty((len(images), *first.shape), np.uint8)
+    for row, (source, name) in enumerate(images):
+        image = decode(source, name, shape)
         require(
             image.shape[1:] == first.shape[1:],
-            f"{file} is {image.shape[2]} by {image.shape[1]}, but {files[0]} is {first.shape[2]} by {first.shape[1]}. "
-            + cure,
+            f"{name} is {image.shape[2]} by {image.shape[1]}, but {images[0][1]} is {first.shape[2]} by "
+            f"{first.shape[1]}. {cure}",
         )
         if len(image) > pixels.shape[1]:  # the first in colour, after some grey ones
             pixels = pixels.repeat(3, axis=1)
         pixels[row] = image
-    inputs = np.split(pixels, [len(splits[0])])
-    return from_pairs([(x, [name for _, name in split]) for x, split in zip(inputs, splits, strict=False)], str(folder))
+    return pixels

@@ -22,13 +22,13 @@ def guessed_task(splits: Sequence[NDArray[Any]], inputs: Inputs) -> Task:
     first = splits[0]
     is_flat = first.size == max(first.shape, default=1) or _is_one_hot(first)
     if first.dtype.kind == "f":
-        return "classification" if is_flat and all(_are_classes(split).all() for split in splits) else "regression"
+        return "classification" if is_flat and all(are_classes(split).all() for split in splits) else "regression"
     arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
     for_each_token = any(array.dtype.kind in "iu" and array.shape == first.shape for array in arrays)
     return "tokens" if for_each_token and first.dtype.kind in "iu" and not is_flat else "classification"
 
 
-def resemble_amounts(counts: NDArray[np.intp]) -> bool:
+def resemble_amounts(counts: NDArray[Any]) -> bool:
     """Whether whole numbers are too many or too sparse to pass for classes. `counts[n]` is how often n occurs."""
     classes, distinct = len(counts), np.count_nonzero(counts)
     sparse, rare = distinct < 0.9 * classes, counts.sum() < 5 * distinct
@@ -49,6 +49,14 @@ def read_labels(
         f"{origin} has {widths[0]} labels for each training example, but {widths[-1]} for each test example.",
     )
     return labels, widths[0] if task == "regression" else max(int(split.max()) for split in labels) + 1, ()
+
+
+def shifted(inputs: Inputs, labels: NDArray[Any]) -> NDArray[Any]:
+    """Hugging Face's labels for a causal language model are the inputs themselves, where ours are the next tokens."""
+    ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
+    if ids is None or ids.shape != labels.shape or ids.ndim != 2 or not ((labels == ids) | (labels == IGNORED)).all():
+        return labels
+    return np.pad(labels[:, 1:].astype(np.int64), ((0, 0), (0, 1)), constant_values=IGNORED)
 
 
 def _targets(values: NDArray[Any], origin: str) -> NDArray[np.float32]:
@@ -75,7 +83,7 @@ def _token_labels(values: NDArray[Any], origin: str) -> Labels:
     return labels
 
 
-def _are_classes(values: NDArray[Any]) -> NDArray[np.bool_]:
+def are_classes(values: NDArray[Any]) -> NDArray[np.bool_]:
     values = values.astype(np.float64)
     whole: NDArray[np.bool_] = (values >= 0) & (values < MAX_CLASSES) & (values == values.round())
     return whole
@@ -96,7 +104,7 @@ def _numbered(splits: Sequence[NDArray[Any]], origin: str) -> tuple[list[Labels]
         return labels, len(tidied), tuple(tidied.tolist())
     for split in flat:
         require(split.dtype.kind in "buif", f"{origin} must have labels that are all whole numbers, or all text.")
-        sound = _are_classes(split)
+        sound = are_classes(split)
         require(
             sound.all(),
             f"{origin} has the label {split[sound.argmin()]} in example {sound.argmin()}. "

@@ -7,12 +7,14 @@ from pathlib import Path
 from lowtide_core.errors import Refused
 
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that exists is the test set
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+NOTES = ("readme", "license", "licence")  # beside the data, and no part of it
 
 
 def entries(folder: Path) -> list[Path]:
     """In an order that is the same on every system and puts `pi-2` before `pi-10`, without what systems leave there."""
     try:
-        visible = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__", "@"))]
+        visible = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__", "@", "~$"))]
     except OSError as error:
         raise Refused(f"{folder} cannot be listed ({error.strerror}).") from error
     return sorted(visible, key=lambda entry: counting_order(entry.name))
@@ -23,7 +25,23 @@ def counting_order(name: str) -> tuple[str, str]:
 
 
 def datasets_in(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.suffix.lower() == ".npz" or entry.is_dir()]
+    """Its subfolders and `.npz` files, or else its tables, or else its texts. Labels beside images do not count."""
+    found = [entry for entry in entries(folder) if entry.is_dir() or entry.stem.lower() not in NOTES]
+    arrays = [entry for entry in found if entry.suffix.lower() == ".npz" or entry.is_dir()]
+    if len(arrays) > 1 or any(entry.is_file() for entry in arrays):
+        return arrays
+    for suffixes in (TABLE_SUFFIXES, (".parquet",), (".txt",)):
+        if files := [
+            entry for entry in found if entry.suffix.lower() in suffixes and (suffixes != (".txt",) or not arrays)
+        ]:
+            return files
+    return arrays
+
+
+def find_test(found: Sequence[Path]) -> tuple[Path | None, list[Path]]:
+    """The test set among a folder's entries, and those that are not named as one."""
+    tests = [entry for name in TEST_NAMES for entry in found if entry.stem.lower() == name]
+    return next(iter(tests), None), [entry for entry in found if entry not in tests]
 
 
 def named(folder: Path, names: Sequence[str]) -> Path | None:

@@ -32,8 +32,8 @@ _NOT_TEXT = {
 }
 
 
-def read_text(path: Path) -> tuple[bytes, str]:
-    content = read_bytes(path, MAX_TRACE_BYTES)
+def read_text(path: Path, limit_bytes: int = MAX_TRACE_BYTES) -> tuple[bytes, str]:
+    content = read_bytes(path, limit_bytes)
     for opening, what in _NOT_TEXT.items():
         require(not content.startswith(opening), f"{path} is {what}.")
     return content, decode_text(content, path)

@@ -210,7 +210,7 @@ def function(tmp_path, returned):
 )
 def test_a_function_may_return_arrays_or_torch_datasets(tmp_path, returned, tested):
     own = read(function(tmp_path, returned))
-    assert (own.train.inputs.tolist(), own.train.labels.tolist(), bool(own.test)) == ([[1], [2]], [1, 0], tested)
+    assert (own.train.read().inputs.tolist(), own.train.labels.tolist(), bool(own.test)) == ([[1], [2]], [1, 0], tested)
 
 
 @pytest.mark.parametrize(("returned", "cause"), [("x, x, y, y", "must return"), ("1 / 0", "ZeroDivisionError")])

@@ -1,0 +1,1 @@
+"""Tables as data sets: CSV and JSON-lines files, and data frames."""
