@@ -8,10 +8,6 @@ from lowtide.comparison.grid import Point, format_value
 from lowtide.comparison.outcome import Comparison, Row, Spread
 
 _FIGURES: dict[str, Callable[[Row], str]] = {
-    "seeds": lambda row: str(len(row.seeds)),
-    "best %": lambda row: _figure(row.best_accuracy, 1, 100),
-    "final %": lambda row: _figure(row.final_accuracy, 1, 100),
-    "return": lambda row: _significant(row.final_return),
     "trainings": lambda row: _figure(row.trainings, 0),
     "training g": lambda row: _significant(row.grams["training"]),
     "evaluation g": lambda row: _significant(row.grams["evaluation"]),
@@ -27,15 +23,15 @@ def table_lines(comparison: Comparison) -> Iterator[str]:
         "total g, 5 to 95%": lambda row: " to ".join(map(formats.number, row.grams_range)),
         "at the wall g": lambda row: _significant(row.wall_grams),
     }
-    if comparison.target_accuracy is not None:
-        totals[f"g to reach {formats.target(comparison.target_accuracy)}"] = _to_target
+    if comparison.target is not None:
+        totals[f"g to reach {comparison.target}"] = _to_target
     if rows := comparison.rows:
-        yield from _table(comparison, _FIGURES)
+        yield from _table(comparison, {"seeds": lambda row: str(len(row.seeds))} | _scores(comparison) | _FIGURES)
         yield from _table(comparison, totals)
         if any(len(row.seeds) > 1 for row in rows):
             yield "Means over the seeds, with standard deviations."
-        if any(row.best_accuracy for row in rows):
-            yield f"Percentages are the {comparison.score.name}."
+        if (score := comparison.score) and any(row.score for row in rows):
+            yield f"{'Percentages' if score.is_share else 'Scores'} are the {score.name}."
         yield "Grams are CO2e. The total is the extra carbon, and is never added to that at the wall."
     yield from comparison.notes
     for verdict in filter(None, (comparison.cheapest_to_target, comparison.cheapest)):
@@ -45,6 +41,27 @@ def table_lines(comparison: Comparison) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in comparison.warnings)
     for cell in comparison.failed:
         yield f"Failed, and in no mean: {Point(cell.settings, cell.seed)}: {cell.error}"
+
+
+def _scores(comparison: Comparison) -> dict[str, Callable[[Row], str]]:
+    """Rows whose metrics differ each name their own."""
+    score = comparison.score
+    unit = "" if score is None else " %" if score.is_share else f" {score.short}"
+
+    def column(read: Callable[[Row], Spread | None]) -> Callable[[Row], str]:
+        def text(row: Row) -> str:
+            if row.score and row.score.is_share and read(row):
+                return _figure(read(row), 1, 100) + "%" * (score is None)
+            return _significant(read(row)) or _figure(read(row), 0)
+
+        return text
+
+    return {
+        "metric": lambda row: row.score.short if row.score and score is None else "",
+        f"best{unit}": column(lambda row: row.best_score),
+        f"final{unit}": column(lambda row: row.final_score),
+        "worst device": column(lambda row: row.worst_device),
+    }
 
 
 def _table(comparison: Comparison, figures: Mapping[str, Callable[[Row], str]]) -> Iterator[str]:

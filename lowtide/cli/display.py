@@ -5,9 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from lowtide import formats, wording
+from lowtide import formats, scores, wording
 from lowtide_coordinator.storage.summary import Summary
-from lowtide_coordinator.storage.summary.scores import RETURN
 from lowtide_core.allocator import fewer_collections
 
 
@@ -31,8 +30,8 @@ def summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
     yield from _carbon_lines(summary)
     yield from _selection_lines(summary)
     for number, stage in enumerate(summary.stages, 1):
-        accuracy = "" if stage.final_accuracy is None else f", ending at {stage.final_accuracy:.1%}"
-        yield f"Stage {number}: {formats.counted(stage.rounds, 'round')}, {_mass(stage.grams_total)}{accuracy}."
+        score = "" if stage.final_score is None else f", ending at {scores.shown_as(summary.score)(stage.final_score)}"
+        yield f"Stage {number}: {formats.counted(stage.rounds, 'round')}, {_mass(stage.grams_total)}{score}."
     yield from summary.notes
     if trouble := list(wording.trouble_lines(summary)):
         yield "\nTrouble:"
@@ -41,13 +40,17 @@ def summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
 
 
 def _score_lines(summary: Summary) -> Iterator[str]:
-    if RETURN in summary.metrics:
-        yield f"Mean return of the test episodes: {formats.number(summary.metrics[RETURN])} at the end."
-    if summary.final_accuracy is not None:
-        name = formats.capitalised(summary.score.name)
-        yield f"{name}: {summary.final_accuracy:.1%} at the end, {summary.best_accuracy:.1%} at best."
-    if summary.model_accuracy not in (None, summary.final_accuracy):
-        yield f"The saved model scores {summary.model_accuracy:.1%}."
+    show = scores.shown_as(summary.score)
+    if summary.metric:
+        final = "not a number" if summary.final_score is None else show(summary.final_score)
+        best = "" if summary.best_score is None else f", {show(summary.best_score)} at best"
+        yield f"{formats.capitalised(summary.score.name)}: {final} at the end{best}."
+    if others := [f"{score.name} {scores.shown_as(score)(value)}" for score, value in scores.other_scores(summary)]:
+        yield f"Also at the end: {', '.join(others)}."
+    if summary.model_score is not None and summary.model_score != summary.final_score:
+        yield f"The saved model scores {show(summary.model_score)}."
+    if summary.spread:
+        yield scores.spread_sentence(summary)
 
 
 def _carbon_lines(summary: Summary) -> Iterator[str]:

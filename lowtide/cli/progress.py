@@ -11,14 +11,14 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from lowtide import formats, wording
+from lowtide import formats, scores, wording
 from lowtide.comparison.grid import Point
 from lowtide.comparison.observer import ComparisonObserver
 from lowtide.runner.handle import Observer
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record
 from lowtide_coordinator.storage.status import RunStatus
-from lowtide_coordinator.storage.summary.scores import RETURN, Score, with_return
+from lowtide_coordinator.storage.summary.scores import Score
 
 
 class _Display:
@@ -78,9 +78,8 @@ class RunDisplay(_Display, Observer):
         self._begin(folder, first_round, rounds)
 
     def committed(self, round: RoundRecord, grams: float) -> None:
-        figures = [] if round.accuracy is None else [f"{Score.of(self._description).name} {round.accuracy:.1%}"]
-        if (earned := with_return(round, self._description).metrics.get(RETURN)) is not None:
-            figures.append(f"return {formats.number(earned)}")
+        score = Score.of(self._description, [round])
+        figures = [f"{score.name} {scores.shown_as(score)(value)}" for value in score.values([round])]
         figures.append(f"{formats.number(grams)} g")
         self._advance(round.round + 1, f"round {round.round + 1}/{self._total}: {', '.join(figures)}")
 

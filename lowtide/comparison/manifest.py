@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lowtide.comparison.target import ChosenTarget
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import write_atomically
 from lowtide_core.settings import parse_file
@@ -33,6 +34,12 @@ class ComparisonManifest:
     seeds: list[int]
     cells: list[Cell]  # a cell appears as it ends
     target_accuracy: float | None = None  # if one was chosen
+    target: float | None = None  # likewise, for the runs' own metric
+
+    @property
+    def chosen_target(self) -> ChosenTarget | None:
+        value = self.target if self.target_accuracy is None else self.target_accuracy
+        return None if value is None else ChosenTarget(value, is_accuracy=self.target is None)
 
     @property
     def planned(self) -> int:

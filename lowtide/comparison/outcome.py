@@ -8,12 +8,13 @@ from typing import Any
 from lowtide import wording
 from lowtide.comparison.grid import name_values, value_names, variant_label
 from lowtide.comparison.manifest import Cell, read_manifest
-from lowtide.comparison.target import default_target, parse_target
+from lowtide.comparison.target import MIXED_METRICS, Target, common_score, find_target, parse_target
 from lowtide.comparison.verdict import MIXED_ACCOUNTINGS, Candidate, Verdict, counting_rules, judge
 from lowtide.results import Result, read
 from lowtide_coordinator.storage.record import Description
 from lowtide_coordinator.storage.summary import Summary
-from lowtide_coordinator.storage.summary.scores import RETURN, Score
+from lowtide_coordinator.storage.summary.scores import Score
+from lowtide_core.learning.scores import RETURN
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Row:
-    """One setting, over its finished seeds. Accuracies are None without training."""
+    """One setting, over its finished seeds. Scores are None where there are none."""
 
     settings: dict[str, Any]
     seeds: list[int]
@@ -45,6 +46,10 @@ class Row:
     grams_to_target: Spread | None  # of the seeds that reached it
     seeds_at_target: int
     final_return: Spread | None  # in reinforcement learning
+    score: Score | None  # its runs' own metric, which the next three are of
+    best_score: Spread | None
+    final_score: Spread | None
+    worst_device: Spread | None
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,9 @@ class Comparison:
     rows: list[Row]
     notes: list[str]  # every caveat of its runs
     warnings: list[str]  # reasons to distrust a figure
-    score: Score  # what the accuracies are
-    target_accuracy: float | None
+    score: Score | None  # the runs' own metric; None if they differ in it
+    target: Target | None
+    target_accuracy: float | None  # that target's value, if it is an accuracy
     cheapest: Verdict | None  # over the whole run; None with a single variant
     cheapest_to_target: Verdict | None
 
@@ -71,8 +77,10 @@ class Comparison:
         return read(self.folder / cell.folder)
 
 
-def read_comparison(folder: str | Path, target_accuracy: float | str | None = None) -> Comparison:
-    """The comparison in `folder`, with the cells that have ended so far. The target replaces its own."""
+def read_comparison(
+    folder: str | Path, target_accuracy: float | str | None = None, *, target: float | str | None = None
+) -> Comparison:
+    """The comparison in `folder`, with the cells that have ended so far. A target replaces its own."""
     folder = Path(folder)
     manifest = read_manifest(folder)
     groups: dict[str, dict[int, Result]] = {json.dumps(cell.settings): {} for cell in manifest.cells}
@@ -81,22 +89,24 @@ def read_comparison(folder: str | Path, target_accuracy: float | str | None = No
             groups[json.dumps(cell.settings)][cell.seed] = read(folder / cell.folder)
     variants = [(json.loads(settings), runs) for settings, runs in groups.items() if runs]
     results = [run for _, runs in variants for run in runs.values()]
-    bests = ([run.summary.best_accuracy for run in runs.values()] for _, runs in variants)
-    target = parse_target(target_accuracy) or manifest.target_accuracy or default_target(bests)
+    chosen = parse_target(target_accuracy, target) or manifest.chosen_target
+    found = find_target([[run.summary for run in runs.values()] for _, runs in variants], chosen)
+    score = common_score(run.summary for run in results)
     names = {key: value_names(values) for key, values in manifest.vary.items()}
 
     rows, whole, to_target = [], [], []
     warnings = [MIXED_ACCOUNTINGS] * mixes_accountings(run.description for run in results)
+    warnings += [MIXED_METRICS] * (score is None and found is None)
     for settings, runs in variants:
         label = variant_label(zip(names, name_values(settings, names), strict=True)) or "all seeds"
         folders, summaries = {seed: run.folder for seed, run in runs.items()}, [run.summary for run in runs.values()]
         whole.append(Candidate.read(label, settings, folders, None))
-        to_target.append(Candidate.read(label, settings, {} if target is None else folders, target))
+        to_target.append(Candidate.read(label, settings, {} if found is None else folders, found))
         rows.append(_row(to_target[-1], list(runs), summaries))
         warnings += dict.fromkeys(f"{label}: {warning}" for run in summaries for warning in _warnings(run))
     notes = list(dict.fromkeys(note for run in results for note in run.summary.notes))
-    score = Score.common(run.summary.score for run in results)
-    findings = notes, warnings, score, target, judge(whole), judge(to_target, target)
+    accuracy = found.value if found and found.score.is_share else None
+    findings = notes, warnings, score, found, accuracy, judge(whole), judge(to_target, found)
     return Comparison(folder, manifest.vary, manifest.seeds, manifest.cells, rows, *findings)
 
 
@@ -118,7 +128,16 @@ def _row(variant: Candidate, seeds: list[int], runs: list[Summary]) -> Row:
         Spread.of(to_target),
         len(to_target),
         Spread.of(run.metrics.get(RETURN) for run in runs),
+        common_score(runs) if any(run.metric for run in runs) else None,
+        Spread.of(run.best_score for run in runs),
+        Spread.of(run.final_score for run in runs),
+        Spread.of(map(worst_device, runs)),
     )
+
+
+def worst_device(run: Summary) -> float | None:
+    """Its held-out score. A metric of its training is none."""
+    return run.spread.worst.value if run.spread and run.spread.worst and run.spread.scoring != "training" else None
 
 
 def _warnings(run: Summary) -> Iterator[str]:

@@ -11,7 +11,9 @@ from lowtide.comparison.jobs import Advanced, CellJob, Ended, explain
 from lowtide.comparison.local import run_here
 from lowtide.comparison.manifest import FORMAT, MANIFEST, Cell, ComparisonManifest, read_manifest, write_manifest
 from lowtide.comparison.observer import ComparisonObserver
+from lowtide.comparison.target import ChosenTarget, find_target
 from lowtide.config.legacy import with_legacy_traces
+from lowtide.results import read
 from lowtide.runner.supervised import warm_context
 from lowtide_coordinator.storage.description import differences
 from lowtide_coordinator.storage.folder import is_finished
@@ -41,9 +43,12 @@ def run_grid(
     observer: ComparisonObserver,
     workers: int | None = None,
     cluster: str | None = None,
-    target_accuracy: float | None = None,
+    target: ChosenTarget | None = None,
 ) -> None:
-    """A cell that cannot run, or fails, is recorded as failed. Refused is for a grid in which none can run."""
+    """A cell that cannot run, or fails, is recorded as failed. Refused is for a grid in which none can run.
+
+    It is also for a target that does not suit the metric, which is known once a cell has finished.
+    """
     require(workers is None or cluster is None, "--workers is for this machine; a cluster uses all of its threads.")
     require(workers is None or workers >= 1, "workers must be at least 1.")
     points = {point.folder: point for point in grid.points()}
@@ -52,14 +57,25 @@ def run_grid(
         raise Refused(next(iter(status.refused.values())))
     errors = dict.fromkeys(status.finished, "") | status.refused
     shares: dict[Path, float] = {}
+    unchecked = target
 
     def save() -> None:
+        nonlocal unchecked
         cells = [
             Cell(name, point.settings, point.seed, "failed" if errors[name] else "finished", errors[name])
             for name, point in points.items()
             if name in errors
         ]
-        write_manifest(out, ComparisonManifest(FORMAT, grid.vary, grid.seeds, cells, target_accuracy))
+        manifest = ComparisonManifest(FORMAT, grid.vary, grid.seeds, cells)
+        if unchecked and (finished := [cell.folder for cell in cells if not cell.error]):
+            write_manifest(out, manifest)  # so that a refusal leaves a comparison that opens
+            find_target([[read(out / finished[0]).summary]], unchecked)
+            unchecked = None
+        if target and target.is_accuracy:
+            manifest = replace(manifest, target_accuracy=target.value)
+        elif target:
+            manifest = replace(manifest, target=target.value)
+        write_manifest(out, manifest)
 
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -11,9 +11,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from lowtide import formats
+from lowtide.comparison.target import Target
 from lowtide_coordinator.accounting.uncertainty import CLEAR_WIN, total_draws, win_share
 from lowtide_coordinator.storage.record import Description, OriginTotals, Record
+from lowtide_coordinator.storage.summary import scored_rounds
 from lowtide_core.accounting.coefficients import Coefficients
 
 MIXED_ACCOUNTINGS = (
@@ -48,7 +49,7 @@ class Candidate:
         return f"“{self.label}”" if " " in self.label else self.label
 
     @classmethod
-    def read(cls, label: str, settings: dict[str, Any], runs: Mapping[int, Path], target: float | None) -> "Candidate":
+    def read(cls, label: str, settings: dict[str, Any], runs: Mapping[int, Path], target: Target | None) -> "Candidate":
         """Without a target, the costs are those of the whole runs."""
         return cls(label, settings, {seed: _read_cost(folder, target) for seed, folder in runs.items()})
 
@@ -66,7 +67,7 @@ class Verdict:
     wins: float | None = None  # the share of the coefficients' draws in which it emits least
 
 
-def judge(candidates: Sequence[Candidate], target: float | None = None) -> Verdict | None:
+def judge(candidates: Sequence[Candidate], target: Target | None = None) -> Verdict | None:
     """None if there is nothing to compare. A variant competes only if it reached the target under every seed."""
     seeds = sorted(set.intersection(*(set(each.costs) for each in candidates))) if len(candidates) > 1 else []
     if not seeds:
@@ -75,7 +76,7 @@ def judge(candidates: Sequence[Candidate], target: float | None = None) -> Verdi
     complete = [pair for pair in zip(candidates, costs, strict=True) if len(pair[1]) == len(seeds)]
     if target is None:
         return _rank(complete, "Over the whole run")
-    goal, every = formats.target(target), " under every seed" * (len(seeds) > 1)
+    goal, every = str(target), " under every seed" * (len(seeds) > 1)
     if not complete:
         return Verdict(f"No variant reached {goal}{every}.")
     if len(complete) == 1:
@@ -139,11 +140,13 @@ def _saving_interval(own: list[Cost], theirs: list[Cost]) -> list[float] | None:
     return [max(-1.0, fmean(savings) - margin), min(1.0, fmean(savings) + margin)]
 
 
-def _read_cost(folder: Path, target: float | None) -> Cost | None:
+def _read_cost(folder: Path, target: Target | None) -> Cost | None:
     with Record.open(folder) as record:
         end = math.inf
         if target is not None:
-            reaching = (r.round for r in record.rounds() if r.accuracy is not None and r.accuracy >= target)
+            reaching = (
+                r.round for r in scored_rounds(record) if target.is_reached_by(r.metrics.get(target.score.metric))
+            )
             if (first := next(reaching, None)) is None:
                 return None
             end = first + 1

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from lowtide.comparison.target import ChosenTarget
 from lowtide.report import page, style, tables
 from lowtide.report.contents import sections
 from lowtide.report.fleet import read_alert
@@ -14,7 +15,7 @@ from lowtide_core.files import write_atomically
 _PAGE = "report.html"
 
 
-def write_report(folder: Path, *, target: float | None = None, figure_files: bool = True) -> Path:
+def write_report(folder: Path, *, target: ChosenTarget | None = None, figure_files: bool = True) -> Path:
     """Writes report.html into `folder`, and returns its path. Without `figure_files`, it writes nothing else."""
     study = read_study(folder, target)
     top, contents = summarise_study(study), sections(study)

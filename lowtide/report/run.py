@@ -69,8 +69,8 @@ class Run:
         return (experiment.get(table, {}) if table else experiment).get(name)
 
     def series(self, name: str) -> Floats:
-        """A field of the rounds, or one of the mode's figures, by round. NaN where a round lacks it."""
-        return np.array([r.metrics[name] if name in r.metrics else vars(r).get(name) for r in self.rounds], float)
+        """A metric, by round. NaN where a round lacks it."""
+        return np.array([round.metrics.get(name) for round in self.rounds], float)
 
     @property
     def round_numbers(self) -> Integers:

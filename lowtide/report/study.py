@@ -6,7 +6,7 @@ from pathlib import Path
 from lowtide.comparison.grid import name_values, value_names, variant_label
 from lowtide.comparison.manifest import MANIFEST, read_manifest
 from lowtide.comparison.outcome import Spread
-from lowtide.comparison.target import default_target
+from lowtide.comparison.target import ChosenTarget, Target, common_score, find_target
 from lowtide.report.run import Run, read_run
 from lowtide.report.section import Cell, Column
 from lowtide_coordinator.storage.record import DATABASE
@@ -65,6 +65,12 @@ class Panel:
     def runs(self) -> list[Run]:
         return [run for line in self.lines for run in line.runs]
 
+    @property
+    def score(self) -> Score | None:
+        """None unless all its runs were scored, and alike."""
+        summaries = [run.summary for run in self.runs]
+        return common_score(summaries) if all(summary.metric for summary in summaries) else None
+
 
 @dataclass(frozen=True)
 class Study:
@@ -76,19 +82,21 @@ class Study:
     variants: list[Variant]
     gaps: list[Gap]
     planned_runs: int
-    chosen_target: float | None = None
+    chosen_target: ChosenTarget | None = None
 
     @property
     def runs(self) -> list[Run]:
         return [run for variant in self.variants for run in variant.runs]
 
     @property
-    def score(self) -> Score:
-        return Score.common(run.summary.score for run in self.runs)
+    def score(self) -> Score | None:
+        """None if the runs differ in their metric."""
+        return common_score(run.summary for run in self.runs)
 
-    def target(self, variants: Iterable[Variant | Line]) -> float | None:
-        """The accuracy at which these are compared."""
-        return self.chosen_target or default_target([run.summary.best_accuracy for run in v.runs] for v in variants)
+    def target(self, variants: Iterable[Variant | Line]) -> Target | None:
+        """The score at which these are compared. A chosen value of the metric means nothing if there are several."""
+        chosen = self.chosen_target if self.score or (self.chosen_target and self.chosen_target.is_accuracy) else None
+        return find_target([[run.summary for run in variant.runs] for variant in variants], chosen)
 
     @property
     def key_columns(self) -> list[Column]:
@@ -102,19 +110,25 @@ class Study:
         return self._label(variant, range(len(self.keys))) or "all seeds"
 
     def panels(self) -> list[Panel]:
-        """The first few. A handful of variants share one; more are told apart by one key within each."""
+        """The first few. A handful of variants share one; more are told apart by one key within each.
+
+        Variants with different metrics never share one.
+        """
         varied = [i for i in range(len(self.keys)) if len({variant.values[i] for variant in self.variants}) > 1]
         inner = varied or list(range(len(self.keys)))
         if len(self.variants) > _FEW_LINES:
             inner = [i for i in varied if self.keys[i] == "selection.strategy"] or varied[:1]
         outer = [i for i in varied if i not in inner]
+        mixed = self.score is None
         looks: dict[str, int] = {}
         groups: dict[str, list[Line]] = {}
         for variant in self.variants:
             label = self._label(variant, inner) or "all seeds"
             look = looks.setdefault(label, len(looks) % _MAX_LINES)
             line = Line(label, f"C{look}", _MARKERS[look], variant.runs)
-            groups.setdefault(self._label(variant, outer), []).append(line)
+            score = variant.runs[0].summary.score
+            metric = f"{score.short}, {score.goal or 'no goal'}" if mixed else ""
+            groups.setdefault("; ".join(filter(None, (self._label(variant, outer), metric))), []).append(line)
         parts = [
             (label, lines[first : first + _MAX_LINES])
             for label, lines in groups.items()
@@ -130,7 +144,7 @@ def holds_study(folder: Path) -> bool:
     return (folder / DATABASE).is_file() or (folder / MANIFEST).is_file()
 
 
-def read_study(folder: Path, target: float | None = None) -> Study:
+def read_study(folder: Path, target: ChosenTarget | None = None) -> Study:
     """The target replaces a comparison's own."""
     require(
         holds_study(folder),
@@ -155,4 +169,4 @@ def read_study(folder: Path, target: float | None = None) -> Study:
         else:
             variants.setdefault(values, Variant(values)).runs.append(run)
     found = [variant for variant in variants.values() if variant.runs]
-    return Study(name, True, tuple(names), found, gaps, manifest.planned, target or manifest.target_accuracy)
+    return Study(name, True, tuple(names), found, gaps, manifest.planned, target or manifest.chosen_target)

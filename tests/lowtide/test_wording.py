@@ -82,9 +82,9 @@ def test_reinforcement_learning_shows_its_return_and_no_accuracy(tmp_path, capsy
     assert 8 <= earned <= 500  # a pole earns 1 for each step that it stands, and takes eight to fall
     assert float(read_csv(tmp_path / "rounds.csv")[-1]["return"]) == earned
     for text in terminal(tmp_path), report(tmp_path), capsys.readouterr().err:
-        assert "hare of episodes solved" in text and "return" in text and formats.number(earned) in text
+        assert "ean return" in text and formats.number(earned) in text
         assert "accuracy" not in text.replace("stop.accuracy", "").lower()
-    assert "Mean return by round" in report(tmp_path)
+    assert "Mean return by round" in report(tmp_path) and "share of episodes solved" in terminal(tmp_path)
 
 
 def test_cfa_says_that_its_accuracy_is_a_mean_and_scores_the_saved_model(tmp_path):

@@ -16,6 +16,7 @@ from lowtide_core.grid.clock import Duration, parse_duration, time_zone
 from lowtide_core.grid.signal import Basis
 from lowtide_core.learning.algorithms import AlgorithmSettings
 from lowtide_core.learning.consensus import Consensus
+from lowtide_core.learning.scores import Goal
 from lowtide_core.learning.settings import Model, OwnWorkload, Reinforcement, TaskConfig, Training
 from lowtide_core.learning.split.protocol import CutPolicy
 from lowtide_core.limits import MAX_DEVICES, MAX_ROUNDS
@@ -122,11 +123,17 @@ class Timing:
 
 @dataclass(frozen=True)
 class Stop:
-    """The `[stop]` table: a target on the validation data, or a carbon budget, that ends a run early."""
+    """The `[stop]` table: a target for a score, or a carbon budget, that ends a run early."""
 
     loss: float | None = None
     accuracy: float | None = None
     grams: float | None = None
+    target: float | None = None  # for the run's own metric
+    mae: float | None = None
+    mse: float | None = None
+    rmse: float | None = None
+    r2: float | None = None
+    perplexity: float | None = None
 
     def __post_init__(self) -> None:
         require(self.accuracy is None or 0 < self.accuracy <= 1, "accuracy is a share: above 0, and 1 at most.")
@@ -134,15 +141,13 @@ class Stop:
 
     @property
     def needs_validation(self) -> bool:
-        return self.loss is not None or self.accuracy is not None
+        """Whether it has a target, and so needs scores to steer by."""
+        return self.target is not None or bool(self.by_metric)
 
-    def target_reached(self, loss: float | None, accuracy: float | None) -> str:
-        """Why to stop, or nothing."""
-        if self.loss is not None and loss is not None and loss <= self.loss:
-            return f"the validation loss reached {self.loss:g}"
-        if self.accuracy is not None and (accuracy or 0) >= self.accuracy:
-            return f"the validation accuracy reached {self.accuracy:g}"
-        return ""
+    @property
+    def by_metric(self) -> dict[str, float]:
+        """The targets whose key names their metric."""
+        return {key: value for key, value in vars(self).items() if value is not None and key not in ("grams", "target")}
 
 
 @dataclass(frozen=True)
@@ -168,6 +173,8 @@ class Experiment:
     rounds: int = 20
     mode: str = "fa-d"
     recipe: str = "plain"
+    metric: str | None = None  # default: the first of training.metrics, else accuracy, else the first of `evaluate`
+    goal: Goal | None = None  # which way that is better; default: known for usual names
     notes: tuple[str, ...] = ()  # shown with the results
     accounting: Accounting | None = None  # default: the one that goes with `fleet.link`
     coefficients: dict[str, float | tuple[float, ...]] = field(default_factory=dict)

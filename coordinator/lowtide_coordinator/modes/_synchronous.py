@@ -3,20 +3,23 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from lowtide_coordinator.modes.base import Mode, Round
 from lowtide_coordinator.rounds.budget import Budget
+from lowtide_coordinator.rounds.device_scores import can_score_devices, score_devices
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
+from lowtide_coordinator.rounds.scoring import Scorekeeper
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
-from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, RoundRecord, ScoredOn
+from lowtide_core.errors import Failed, Refused
 from lowtide_core.learning.workloads.base import NOT_A_NUMBER
 from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.messages import TaskResult
 from lowtide_core.protocol.records import finite
-from lowtide_core.runtime.coroutines import Coroutine
+from lowtide_core.runtime.coroutines import Coroutine, compute
 
 _MAX_FAILED_ROUNDS = 3
 
@@ -31,6 +34,7 @@ class Outcome:
     warnings: dict[str, str] = field(default_factory=dict)  # a flag for rounds.csv, and what it means
     left_out: dict[int, str] = field(default_factory=dict)  # devices whose updates were far from the others, and how
     behind: dict[str, dict[int, str]] = field(default_factory=dict)  # for a warning's flag, the devices and the causes
+    scored_on: ScoredOn = "test"
 
 
 class SynchronousMode(Mode):
@@ -44,6 +48,10 @@ class SynchronousMode(Mode):
         self, round: Round, specs: Mapping[int, TaskSpec], results: Mapping[int, TaskResult]
     ) -> Coroutine[Outcome]:
         """Merges and evaluates. `results` is in device order, and empty without a quorum."""
+
+    def reported_scores(self, result: TaskResult) -> Metrics:
+        """The scores on held-out data that came with a device's training."""
+        return {}
 
     def step(self) -> Coroutine[RoundRecord | None]:
         context, experiment = self.context, self.resolved.experiment
@@ -67,8 +75,8 @@ class SynchronousMode(Mode):
         unavailable = {index for index, result in arrived.items() if result.unavailable}
         self._count_failure([index for index in wanted if index not in unavailable], results)
         reported = (dict(result.metrics) for index, result in results.items() if index not in outcome.left_out)
-        if any(NOT_A_NUMBER in metrics for metrics in (outcome.test, outcome.validation, *reported)):
-            text = "in evaluation the model gives NaN for scores, so it has no accuracy."
+        if lost := self._not_numbers(outcome, reported):
+            text = f"in evaluation the model gives NaN for {lost}."
             outcome = replace(outcome, warnings=outcome.warnings | {"not-a-number": text})
         for text in outcome.warnings.values():
             context.machine.notify(f"Round {round.number + 1}: {text}")
@@ -81,17 +89,13 @@ class SynchronousMode(Mode):
             "dropped": problems["dropped"],
             "outlier": problems["outlier"],
         }
-        return RoundRecord(
+        record = RoundRecord(
             round.number,
             tuple(context.devices[index].name for index in round.selected),
             len(merged.keys() - outcome.left_out.keys()),
             0.0,  # the loop times the round
             grams_estimated,
             grams_random,
-            accuracy=outcome.test.get("accuracy"),
-            loss=finite(outcome.test.get("loss")),
-            validation_accuracy=outcome.validation.get("accuracy"),
-            validation_loss=finite(outcome.validation.get("loss")),
             flags=(*filter(flags.get, flags), *outcome.warnings),
             metrics=outcome.metrics,
             problems=tuple(
@@ -100,6 +104,49 @@ class SynchronousMode(Mode):
                 for index, cause in itertools.islice(causes.items(), MOST_NAMED)
             ),
         )
+        record = self._keeper.add(record, outcome.test, outcome.validation, outcome.scored_on)
+        context.progress.failure = context.progress.failure or self._keeper.what_is_missing()
+        return record
+
+    def finish(self, last_round: int) -> Coroutine[None]:
+        if self.context.progress.scored:
+            self.context.progress.final = yield from compute(lambda: self._final_scores(last_round))
+
+    @property
+    def _keeper(self) -> Scorekeeper:
+        return Scorekeeper(self.resolved, self.context.progress)
+
+    def _not_numbers(self, outcome: Outcome, reported: Iterable[Metrics]) -> str:
+        """Which scores were NaN or infinite."""
+        if any(NOT_A_NUMBER in metrics for metrics in (outcome.test, outcome.validation, *reported)):
+            return "scores, so they are left empty"
+        scores = (*self._keeper.scores(outcome.test).items(), *self._keeper.scores(outcome.validation).items())
+        return ", ".join(dict.fromkeys(name for name, value in scores if finite(value) is None))
+
+    def _final_scores(self, round: int) -> FinalScores:
+        """The final model is scored for each device, unless more of them have reported scores. Slow."""
+        context, final = self.context, FinalScores()
+        own_models = not self.has_global_model or self.resolved.algorithm.personal
+        scoring: DeviceScoring = "own-model" if own_models else "received-model"
+        by_device = self._latest_scores(self.reported_scores)
+        try:
+            if not self.has_global_model:
+                scores = self._keeper.scores(context.model.evaluate(round)[0])
+                final = FinalScores({name: value for name, value in scores.items() if finite(value) is not None})
+            elif can_score_devices(context) and len(scored := score_devices(context, round)) >= len(by_device):
+                scoring, by_device = "final-model", scored
+        except (Refused, Failed) as error:  # no reason to lose a run that has ended
+            final = FinalScores(problem=str(error)[:1000])
+        if not by_device and self.has_global_model and self.resolved.experiment.workload.name:
+            scoring, by_device = "training", self._latest_scores(lambda result: result.all_metrics)
+        return replace(final, devices=tuple(by_device.items()), scoring=scoring)
+
+    def _latest_scores(self, read: Callable[[TaskResult], Metrics]) -> dict[int, float]:
+        """The run's metric in each device's latest result, unless that was left out."""
+        keeper, left_out = self._keeper, self.context.model.left_out
+        results = {d.device_index: d.latest_training for d in self.context.devices if d.device_index not in left_out}
+        scores = {index: keeper.scores(read(result)) for index, result in results.items() if result}
+        return {index: own[metric] for index, own in scores.items() if (metric := keeper.metric) and metric in own}
 
     def _problems(
         self, round: Round, specs: Mapping[int, TaskSpec], arrived: Mapping[int, TaskResult], outcome: Outcome

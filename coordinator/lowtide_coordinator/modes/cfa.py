@@ -15,6 +15,7 @@ from lowtide_core.grid.clock import parse_duration
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import SKETCH_VALUES, ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms
+from lowtide_core.learning.scores import TEST, VALIDATION, trains_with_held_out, under_prefix
 from lowtide_core.learning.workloads.base import FINAL_LOSS
 from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol import records
@@ -66,15 +67,11 @@ class ConsensusAveraging(SynchronousMode):
     ) -> Coroutine[Outcome]:
         left_out = yield from compute(lambda: self.context.model.screen(self._updates(round.number)))
         latest = self._latest().values() if self._config.observes(round.number, self.resolved.config.rounds) else ()
-        accuracies = [result.accuracy for result in latest if result.accuracy is not None]
+        test, validation = ([under_prefix(p, dict(r.metrics)) for r in latest] for p in (TEST, VALIDATION))
+        accuracies = [scores["accuracy"] for scores in test if "accuracy" in scores]
         metrics = {"accuracy_spread": pstdev(accuracies)} if accuracies else {}
         if distances := self._distances():
             metrics["consensus_distance"] = math.sqrt(fmean(distance**2 for distance in distances.values()))
-
-        def means(prefix: str) -> Metrics:
-            reported = [pair for result in latest for pair in result.metrics]
-            given = {name: [v for key, v in reported if key == prefix + name] for name in ("loss", "accuracy")}
-            return {name: fmean(values) for name, values in given.items() if values}
 
         missed = [index for index, result in results.items() if dict(result.metrics).get("neighbours_missed")]
         names, cause = (
@@ -83,9 +80,18 @@ class ConsensusAveraging(SynchronousMode):
         )
         warnings = {"neighbour-missed": f"{', '.join(names)} {cause}."} if missed else {}
         behind = {"neighbour-missed": dict.fromkeys(missed, f"it {cause}")}
-        return Outcome(means("test_"), means("validation_"), metrics, warnings, left_out, behind)
+        held_out = trains_with_held_out(self.resolved.workload.config)
+        scores = _means(test), _means(validation)
+        return Outcome(*scores, metrics, warnings, left_out, behind, "devices" if held_out else "test")
+
+    def reported_scores(self, result: TaskResult) -> Metrics:
+        return under_prefix(TEST, dict(result.metrics))
 
     def finish(self, last_round: int) -> Coroutine[None]:
+        yield from self._fetch_model(last_round)
+        yield from super().finish(last_round)
+
+    def _fetch_model(self, last_round: int) -> Coroutine[None]:
         """Fetches the model that is nearest to the consensus, from the devices that trained last if it can."""
         context, codec, distances, latest = self.context, self.resolved.codec.exact, self._distances(), self._latest()
         task = Task(last_round, SEND_MODEL)
@@ -140,6 +146,12 @@ class ConsensusAveraging(SynchronousMode):
         centre = np.mean(list(sketches.values()), axis=0)
         length = float(np.linalg.norm(centre)) or 1.0
         return {index: float(np.linalg.norm(values - centre)) / length for index, values in sketches.items()}
+
+
+def _means(reported: list[Metrics]) -> Metrics:
+    """Plain ones, since each device scores a model of its own."""
+    names = dict.fromkeys(name for scores in reported for name in scores)
+    return {name: fmean(scores[name] for scores in reported if name in scores) for name in names}
 
 
 MODE = ConsensusAveraging

@@ -1,9 +1,7 @@
 import copy
 import functools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from statistics import fmean
 
 from lowtide_coordinator.aggregation.global_model import ModelVersion
 from lowtide_coordinator.modes._synchronous import Outcome, SynchronousMode
@@ -11,6 +9,7 @@ from lowtide_coordinator.modes.base import Round, Transfer
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, result_key
 from lowtide_core.accounting.cost import Cost
 from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
+from lowtide_core.learning.scores import pooled, scores_in, trains_with_held_out, under_prefix
 from lowtide_core.learning.workloads.base import LOCAL
 from lowtide_core.learning.workloads.interface import Metrics, Update
 from lowtide_core.protocol import records
@@ -67,10 +66,18 @@ class DeepSleepAveraging(SynchronousMode):
             context.ledger.record_server(round.number, "averaging", self._averaging_cost())
         test, validation = yield from compute(lambda: context.model.evaluate(round.number))
         if self.resolved.algorithm.personal:
-            test = _personal_metrics(filter(None, (device.latest_training for device in context.devices)))
-        elif not test and self.resolved.experiment.data.partition == "local":
-            test = _held_out_metrics(result for index, result in results.items() if index not in left_out)
+            latest = filter(None, (device.latest_training for device in context.devices))
+            return Outcome(self._pooled(latest), validation, left_out=left_out, scored_on="personal")
+        if not test and context.progress.scored_on != "test":
+            test = self._pooled(result for index, result in results.items() if index not in left_out)
+            return Outcome(test, validation, left_out=left_out, scored_on="devices")
         return Outcome(test, validation, left_out=left_out)
+
+    def reported_scores(self, result: TaskResult) -> Metrics:
+        config = self.resolved.workload.config
+        if trains_with_held_out(config) and not self.resolved.algorithm.personal:
+            return scores_in(result.all_metrics, config)
+        return under_prefix(LOCAL, result.all_metrics)
 
     def transfers(self, round: Round) -> list[Transfer]:
         codec = self.resolved.codec
@@ -80,31 +87,15 @@ class DeepSleepAveraging(SynchronousMode):
     def server_joules(self, round: Round) -> float:
         return self._averaging_cost().joules or 0.0
 
+    def _pooled(self, results: Iterable[TaskResult]) -> Metrics:
+        return pooled((self.reported_scores(result), result.weight or result.samples) for result in results)
+
     def _averaging_cost(self) -> Cost:
         return self.resolved.server_round(self.context.registry.typical_samples())
 
 
 def update_of(device_index: int, result: TaskResult, tensors: Tensors) -> Update:
     return Update(tensors, result.weight or result.samples, result.all_metrics, device=device_index)
-
-
-def _personal_metrics(results: Iterable[TaskResult]) -> Metrics:
-    """The mean over devices, by samples, of each one's latest score for its own model."""
-    scores: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
-    for result in results:
-        for name, value in result.metrics:
-            if name.startswith(LOCAL):
-                scores[name.removeprefix(LOCAL)].append((value, result.samples))
-    return {name: fmean(*zip(*pairs, strict=True)) for name, pairs in scores.items()}
-
-
-def _held_out_metrics(results: Iterable[TaskResult]) -> Metrics:
-    """With no test set, each device scores the model that it received on examples that it holds out."""
-    scores = [(r.samples, r.loss, r.accuracy) for r in results if r.loss is not None and r.accuracy is not None]
-    if not scores:
-        return {}
-    samples, losses, accuracies = zip(*scores, strict=True)
-    return {"loss": fmean(losses, samples), "accuracy": fmean(accuracies, samples)}
 
 
 MODE = DeepSleepAveraging

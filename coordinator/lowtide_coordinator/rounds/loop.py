@@ -4,6 +4,7 @@ from lowtide_coordinator.aggregation.global_model import checkpoint_key
 from lowtide_coordinator.devices.manager import DeviceManager
 from lowtide_coordinator.modes.base import Mode, ServerContext
 from lowtide_coordinator.rounds.pace import Pace
+from lowtide_coordinator.rounds.scoring import Scorekeeper
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core.errors import Failed
 from lowtide_core.runtime import events
@@ -62,12 +63,12 @@ class RoundLoop:
 
     def _commit(self, record: RoundRecord) -> None:
         progress, experiment = self._progress, self._context.resolved.experiment
-        if record.validation_accuracy is not None or record.validation_loss is not None:
-            progress.validation = (*progress.validation, record.validation_accuracy or 0.0)[-_REMEMBERED_ACCURACIES:]
+        if record.validation_accuracy is not None:
+            progress.validation = (*progress.validation, record.validation_accuracy)[-_REMEMBERED_ACCURACIES:]
         self._context.ledger.record_traffic(record.round)
         self._context.ledger.record_rest(record.round, record.seconds)
         progress.round, progress.previous, progress.selected = record.round + 1, progress.selected or (), None
-        progress.ended = experiment.stop.target_reached(record.validation_loss, record.validation_accuracy)
+        progress.ended = Scorekeeper(self._context.resolved, progress).target_reached(record)
         if progress.round == experiment.rounds:
             progress.ended = progress.ended or "all rounds were completed"
         flags = dict.fromkeys((*record.flags, *(problem.flag for problem in progress.problems)))

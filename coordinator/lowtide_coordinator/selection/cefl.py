@@ -1,5 +1,6 @@
 """Selection by utility for each gram, with a cohort that shrinks once learning slows."""
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -17,7 +18,8 @@ class CarbonEfficient(Strategy):
     """After CEFL (Mehboob et al., arXiv 2310.17972). Every device evaluates the model before every round.
 
     The slope is that of the validation accuracy. Without validation data, it is that of the accuracy which
-    the devices have just found on their own data. The test set never steers.
+    the devices have just found on their own data. A workload with no accuracy goes by the logarithm of their loss, so
+    that a step is a relative change. The test set never steers.
     """
 
     needs_details = True  # it ranks on the grid's intensity, which grams alone do not give
@@ -34,7 +36,7 @@ class CarbonEfficient(Strategy):
         probes = {device: probe for device in fleet.available if (probe := fleet.devices[device].probe)}
         utilities = {device: probe.utility for device, probe in probes.items() if probe.utility is not None}
         scores = {device: utility / max(_grams_per_kwh(fleet, device), 1) for device, utility in utilities.items()}
-        curve = fleet.validation or _own_accuracies(fleet, probes.values())
+        curve = fleet.validation or _own_curve(fleet, probes.values())
         return sorted(scores, key=lambda device: -scores[device])[: cohort(curve, fleet.per_round)]
 
 
@@ -44,10 +46,12 @@ def cohort(accuracies: Sequence[float], per_round: int) -> int:
     return max(1, round((_EARLY if learning_fast else _LATE) * per_round))
 
 
-def _own_accuracies(fleet: FleetView, probes: Collection[TaskResult]) -> list[float]:
+def _own_curve(fleet: FleetView, probes: Collection[TaskResult]) -> list[float]:
     curve = fleet.memory.setdefault("accuracies", [])
     if scored := [(p.accuracy, p.samples) for p in probes if p.accuracy is not None and p.samples]:
         curve.append(fmean([accuracy for accuracy, _ in scored], [samples for _, samples in scored]))
+    elif losses := [(abs(p.loss), p.samples) for p in probes if p.loss and p.samples]:
+        curve.append(math.log(fmean(*zip(*losses, strict=True))))
     del curve[: -_STEPS - 1]
     return curve
 

@@ -3,14 +3,15 @@
 import contextlib
 import csv
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lowtide_coordinator.rounds.scoring import free_name
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record, RoundTotals
 from lowtide_coordinator.storage.summary import scored_rounds
-from lowtide_coordinator.storage.summary.scores import with_return
+from lowtide_coordinator.storage.summary.scores import metric_names
 from lowtide_core.accounting.ledger import COLUMNS, as_iso
 from lowtide_core.files import as_cell, partial_of
 
@@ -18,19 +19,19 @@ _ROUND_COLUMNS = (
     *("round", "devices", "accuracy", "loss", "grams_training", "grams_total", "bytes_up", "bytes_down"),
     *("seconds", "bytes_peer", "merged", "validation_accuracy", "validation_loss", "flags"),
 )
+_SCORE_COLUMNS = ("accuracy", "loss", "validation_accuracy", "validation_loss")
 
 
 class RoundsFile:
     """Adds a row to rounds.csv as each round commits. It is rewritten at the end, for ledger rows that came late."""
 
     def __init__(self, path: Path, record: Record) -> None:
-        self._path, self._record, self._description = path, record, record.description()
-        self._columns: Sequence[str] = ()
+        self._path, self._record = path, record
+        self._metrics: list[str] = []  # those with columns after the fixed ones
         self.rewrite()
 
     def append(self, round: RoundRecord) -> None:
-        round = with_return(round, self._description)
-        if any(name not in self._columns for name in round.metrics):
+        if round.metrics.keys() - {*self._metrics, *_SCORE_COLUMNS}:
             self.rewrite()
             return
         with self._path.open("a", newline="", encoding="utf-8") as file:
@@ -38,15 +39,18 @@ class RoundsFile:
 
     def rewrite(self) -> None:
         rounds = scored_rounds(self._record)
-        self._columns = [*_ROUND_COLUMNS, *dict.fromkeys(name for round in rounds for name in round.metrics)]
+        names, columns = metric_names(rounds, self._record.progress()), list(_ROUND_COLUMNS)
+        self._metrics = [name for name in names if name not in _SCORE_COLUMNS]
+        for name in self._metrics:
+            columns.append(free_name(name, columns))
         with _replacing(self._path) as writer:
-            writer.writerow(map(as_cell, self._columns))
+            writer.writerow(map(as_cell, columns))
             writer.writerows(map(self._cells, rounds, self._record.totals_by_round(0, len(rounds))))
 
     def _cells(self, round: RoundRecord, totals: RoundTotals) -> list[object]:
         words = {"devices": " ".join(round.devices), "flags": " ".join(round.flags)}
-        row = vars(round) | words | totals._asdict() | round.metrics
-        return [as_cell(row.get(column)) for column in self._columns]
+        row = vars(round) | words | totals._asdict()
+        return [*(as_cell(row[column]) for column in _ROUND_COLUMNS), *map(round.metrics.get, self._metrics)]
 
 
 def write_ledger(path: Path, record: Record) -> None:

@@ -1,11 +1,29 @@
 """How far a run has come, and the changes to that which the store must record."""
 
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.selection.base import StrategyState
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_core.accounting.ledger import Entry
+
+# What a round's scores were taken on: "devices" is the data that they hold out, and "personal" the same with each
+# device's own model. It is empty until a round is scored.
+ScoredOn: TypeAlias = Literal["", "test", "validation", "devices", "personal"]
+# How each device's score was found: on the coordinator for the final model, or as the device last reported it, for the
+# model that it received, for its own, or from its training, where nothing is held out.
+DeviceScoring: TypeAlias = Literal["final-model", "received-model", "own-model", "training"]
+
+
+@dataclass(frozen=True)
+class FinalScores:
+    """What is scored as a run ends."""
+
+    model: dict[str, float] = field(default_factory=dict)  # of the saved model, if the rounds did not score that
+    devices: tuple[tuple[int, float], ...] = ()  # the run's metric, by device
+    scoring: DeviceScoring = "final-model"
+    problem: str = ""
 
 
 @dataclass
@@ -20,6 +38,10 @@ class Progress:
     previous: tuple[int, ...] = ()
     strategy_state: StrategyState = field(default_factory=dict)
     validation: tuple[float, ...] = ()  # the latest accuracies
+    scored: tuple[str, ...] = ()  # the names of the scores so far, in the order in which they came
+    validated: tuple[str, ...] = ()  # the same for `validate`
+    scored_on: ScoredOn = ""
+    final: FinalScores = field(default_factory=FinalScores)
     grams: float = 0.0  # in the ledger so far
     ended: str = ""  # why no further round opens
     released: bool = False  # the final model is stored, and devices are told to send their last ledger rows
@@ -60,8 +82,17 @@ class RoundRecord:
     validation_accuracy: float | None = None
     validation_loss: float | None = None
     flags: tuple[str, ...] = ()  # flags.py has their meanings
-    metrics: dict[str, float] = field(default_factory=dict)  # the mode's own
+    metrics: dict[str, float] = field(default_factory=dict)  # every score, validation_NAME, and the mode's own
     problems: tuple[DeviceProblem, ...] = ()  # the devices behind the flags, each with the cause
+    not_numbers: tuple[str, ...] = ()  # the scores that were NaN or infinite, and so are not in `metrics`
+    metric: str = ""  # the run's own; empty while it has none
+    scored_on: ScoredOn = ""
+
+    def __post_init__(self) -> None:
+        """Earlier releases stored these four in their fields alone."""
+        for name in ("accuracy", "loss", "validation_accuracy", "validation_loss"):
+            if name not in self.metrics and (value := getattr(self, name)) is not None:
+                object.__setattr__(self, "metrics", self.metrics | {name: value})
 
 
 @dataclass(frozen=True)

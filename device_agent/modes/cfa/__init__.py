@@ -13,13 +13,14 @@ from lowtide_core.errors import require
 from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import Norms
+from lowtide_core.learning.scores import TEST, VALIDATION, scores_in, trains_with_held_out, with_prefix
 from lowtide_core.learning.tensors import average
 from lowtide_core.learning.workloads.base import NOT_A_NUMBER, ResolvedWorkload, train_checked
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import SEND_MODEL, Request, ScheduleTable, Task
-from lowtide_core.protocol.records import Blob
+from lowtide_core.protocol.records import Blob, finite
 from lowtide_core.runtime.calls import Declined
 from lowtide_core.runtime.coroutines import Condition, Coroutine, compute, wait, wait_until
 from lowtide_core.runtime.payload import Payload
@@ -182,14 +183,15 @@ class ConsensusDevice(DeviceMode):
         evaluated = round(test.pop("samples", 0) + validation.pop("samples", 0))
         if counted and evaluated and not read:
             context.ledger.record_unread_work(task.round, "evaluation", context.expected(size.forward_only(evaluated)))
-        if observed and not test and context.run.config.task_config.data.partition == "local":
+        if observed and not test and trains_with_held_out(context.workload.config):
             test = update.metrics  # only there are they on held-out examples, not on those it trained on
-        metrics = update.metrics | {"accuracy": test.get("accuracy", math.nan)}
+        metrics = {name: value for name, value in update.metrics.items() if not name.startswith((TEST, VALIDATION))}
+        metrics["accuracy"] = test.get("accuracy", math.nan)
         norms = yield from compute(lambda: Norms.of_update(update.tensors, mixed, context.workload.spec))
         metrics |= {name: norm for name, norm in zip(consensus.NORMS, norms, strict=True) if norm}
-        for prefix, scores in (("test", test), ("validation", validation)):
-            metrics |= {f"{prefix}_{name}": scores[name] for name in ("loss", "accuracy") if name in scores}
-            metrics |= {NOT_A_NUMBER: 1} if NOT_A_NUMBER in scores else {}
+        for prefix, scores in ((TEST, test), (VALIDATION, validation)):
+            metrics |= with_prefix(prefix, scores_in(scores, context.workload.config))
+            metrics |= {NOT_A_NUMBER: 1} if NOT_A_NUMBER in scores or None in map(finite, scores.values()) else {}
         if missed := len(neighbours.senders) - len(peers):
             metrics["neighbours_missed"] = missed
         return TaskOutput(update.weight, metrics, extra=sketch)

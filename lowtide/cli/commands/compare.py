@@ -9,7 +9,7 @@ import typer
 
 from device_agent.commands.options import JsonOption, option
 from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption
-from lowtide.cli.commands.report import TargetOption
+from lowtide.cli.commands.report import TargetAccuracyOption, TargetOption
 from lowtide_core.errors import Failed, require
 
 
@@ -19,6 +19,7 @@ def compare(
     settings: SetOption = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds, from the experiment's own on.")] = None,
     target: TargetOption = None,
+    target_accuracy: TargetAccuracyOption = None,
     out: OutOption = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Cores to use. Default: all.")] = None,
     no_train: Annotated[bool, typer.Option("--no-train", help="Compare the schedules and the carbon alone.")] = False,
@@ -34,7 +35,9 @@ def compare(
 
     require(vary or seeds, "Say what to compare, such as --vary selection.strategy=random,ca-fcs, or --seeds 5.")
     fixed, varied = parse_settings(settings or ()), parse_variations(vary or ())
-    run = functools.partial(api.compare, out=out, workers=workers, cluster=cluster, target_accuracy=target)
+    run = functools.partial(
+        api.compare, out=out, workers=workers, cluster=cluster, target_accuracy=target_accuracy or target
+    )
     comparison = run(experiment, fixed, vary=varied, seeds=seeds, train=not no_train, report=True, progress=True)
     if as_json:
         print(json.dumps(dataclasses.asdict(comparison), default=str))

@@ -12,21 +12,28 @@ from device_agent.commands.options import JsonOption
 TargetOption = Annotated[
     str | None,
     typer.Option(
-        "--target-accuracy",
         "--target",
-        metavar="SHARE",
-        help="Compare the carbon to reach this accuracy, such as 0.8 or 80%. Default: what the best variants reach.",
+        metavar="SCORE",
+        help="Compare the carbon to reach this value of the runs' metric. Default: what the best variants reach.",
     ),
+]
+TargetAccuracyOption = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The same for an accuracy, such as 0.8 or 80%, whatever the metric.")
 ]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or of a comparison.")]
 
 
-def report(folder: FolderArgument, target: TargetOption = None, as_json: JsonOption = False) -> None:
+def report(
+    folder: FolderArgument,
+    target: TargetOption = None,
+    target_accuracy: TargetAccuracyOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Write report.html, with every figure as PDF and PNG and every table as CSV."""
     from lowtide.comparison.target import parse_target
     from lowtide.report import write_report
 
-    path = write_report(folder, target=parse_target(target))
+    path = write_report(folder, target=parse_target(target_accuracy, target))
     print(json.dumps({"report": str(path)}) if as_json else path)
 
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import TypeAlias
 
-from lowtide import formats, wording
-from lowtide.comparison.outcome import mixes_accountings
+from lowtide import formats, scores, wording
+from lowtide.comparison.outcome import mixes_accountings, worst_device
+from lowtide.comparison.target import MIXED_METRICS
 from lowtide.comparison.verdict import MIXED_ACCOUNTINGS, Candidate, judge
 from lowtide.report.run import Run
 from lowtide.report.section import Cell, Column, ReportTable, Section
@@ -14,7 +16,10 @@ from lowtide.report.sections.carbon import SOURCES, grams_obtained
 from lowtide.report.sections.participation import counts, fairness
 from lowtide.report.study import MAX_PANELS, Study
 from lowtide_coordinator.storage.summary import Summary
-from lowtide_coordinator.storage.summary.scores import RETURN
+from lowtide_coordinator.storage.summary.scores import Score
+from lowtide_core.learning.scores import RETURN
+
+_Figure: TypeAlias = tuple[Column, Callable[[Run], float | None]]
 
 _KINDS = {
     "replay": "replayed on a virtual clock",
@@ -64,30 +69,44 @@ def section(study: Study) -> Section:
 
 
 def _results_table(study: Study) -> ReportTable:
-    score = study.score
-    figures: list[tuple[Column, Callable[[Run], float | None]]] = [
-        (Column("best_accuracy", f"Best {score.short}", formats.percent), lambda run: run.summary.best_accuracy),
-        (Column("final_accuracy", f"Final {score.short}", formats.percent), lambda run: run.summary.final_accuracy),
+    figures: list[_Figure] = [
+        *_score_figures(study),
         (Column("grams_total", "Total", grams=True), lambda run: run.summary.grams["total"]),
         *((Column(f"grams_{part}", label, grams=True), _part_of(part)) for part, label in _PARTS.items()),
         (Column("grams_hindsight", "Best fair training", grams=True), lambda run: run.summary.hindsight),
         (Column("fairness", "Fairness", "{:.3f}".format), fairness),
         (Column("rounds", "Rounds", formats.count), lambda run: run.summary.rounds),
     ]
-    if any(run.summary.model_accuracy not in (None, run.summary.final_accuracy) for run in study.runs):
-        figures.insert(
-            2, (Column("model_accuracy", "Saved model", formats.percent), lambda r: r.summary.model_accuracy)
-        )
-    if any(RETURN in run.summary.metrics for run in study.runs):
-        figures.insert(0, (Column("final_return", "Final return"), lambda run: run.summary.metrics.get(RETURN)))
     rows: list[list[Cell]] = [
         [*variant.values, len(variant.runs), *(study.pooled(list(map(read, variant.runs))) for _, read in figures)]
         for variant in study.variants
     ]
     columns = [*study.key_columns, Column("seeds", "Seeds"), *(column for column, _ in figures)]
-    caption = f"Mean ± standard deviation over the seeds. Percentages are the {score.name}; carbon is extra CO₂e. "
+    named = f"Scores are the {study.score.name}" if study.score else "Each metric has columns of its own"
+    caption = f"Mean ± standard deviation over the seeds. {named}; carbon is extra CO₂e. "
     caption += "Best fair training is the least, in hindsight, that any schedule under the fairness rules emits."
     return ReportTable("results", "Learning, carbon and fairness", columns, rows, caption, labels=len(study.keys))
+
+
+def _score_figures(study: Study) -> Iterator[_Figure]:
+    """The columns of each run's own metric, which are empty for the runs that have another."""
+    summaries = [run.summary for run in study.runs]
+
+    def of(metric: str, read: Callable[[Summary], float | None]) -> Callable[[Run], float | None]:
+        return lambda run: read(run.summary) if run.summary.metric == metric else None
+
+    for metric, score in ({s.metric: s.score for s in summaries if s.metric} or {"accuracy": Score()}).items():
+        show = scores.shown_as(score)
+        if score.goal:
+            yield Column(f"best_{metric}", f"Best {score.short}", show), of(metric, lambda s: s.best_score)
+        yield Column(f"final_{metric}", f"Final {score.short}", show), of(metric, lambda s: s.final_score)
+        if any(s.metric == metric and s.model_score not in (None, s.final_score) for s in summaries):
+            yield Column(f"model_{metric}", "Saved model", show), of(metric, lambda s: s.model_score)
+        if any(s.metric == metric and worst_device(s) is not None for s in summaries):
+            yield Column(f"worst_device_{metric}", "Worst device", show), of(metric, worst_device)
+    if all(s.metric == RETURN for s in summaries):
+        yield Column("best_accuracy", "Best solved", formats.percent), lambda run: run.summary.best_accuracy
+        yield Column("final_accuracy", "Final solved", formats.percent), lambda run: run.summary.final_accuracy
 
 
 def _part_of(part: str) -> Callable[[Run], float]:
@@ -120,7 +139,10 @@ def _facts(run: Run) -> Iterator[str]:
         yield f"recipe {run.setting('recipe')}"
     sources = [run.setting("reinforcement.environment") or run.setting("data.dataset")]
     names = [PurePath(name).name for name in (run.setting("model.name"), *(run.setting("data.stages") or sources))]
-    yield f"{names[0]} on {', then '.join(names[1:])}"
+    own = run.setting("workload.name")
+    yield f"workload {PurePath(own).name}" if own else f"{names[0]} on {', then '.join(names[1:])}"
+    if (algorithm := run.setting("algorithm.name")) not in (None, "fedavg"):
+        yield f"algorithm {PurePath(algorithm).name}"
     yield formats.counted(run.setting("fleet.devices"), "device")
     yield formats.counted(len(run.rounds) if run.summary.status == "finished" else run.setting("rounds"), "round")
     yield _KINDS[run.description.kind]
@@ -143,13 +165,18 @@ def _headlines(run: Run) -> Iterator[Headline]:
 
 def _scores(summary: Summary) -> Iterator[Headline]:
     when = "Final" if summary.status == "finished" else "Latest"
-    if RETURN in summary.metrics:
-        yield Headline(f"{when} return", formats.number(summary.metrics[RETURN]), "the mean of the test episodes")
-    if summary.best_accuracy is not None and summary.final_accuracy is not None:
-        best = f"{summary.best_accuracy:.1%} at best"
-        yield Headline(f"{when} {summary.score.name}", f"{summary.final_accuracy:.1%}", best)
-    if summary.model_accuracy not in (None, summary.final_accuracy):
-        yield Headline("The saved model", f"{summary.model_accuracy:.1%}", "that of one device, scored at the end")
+    show = scores.shown_as(summary.score)
+    if summary.metric:
+        final = "not a number" if summary.final_score is None else show(summary.final_score)
+        best = "" if summary.best_score is None else f"{show(summary.best_score)} at best"
+        yield Headline(f"{when} {summary.score.name}", final, best)
+    for score, value in scores.other_scores(summary)[:2]:
+        yield Headline(f"{when} {score.name}", scores.shown_as(score)(value), "")
+    if summary.model_score is not None and summary.model_score != summary.final_score:
+        yield Headline("The saved model", show(summary.model_score), "that of one device, scored at the end")
+    if summary.spread and summary.spread.worst and (value := worst_device(summary)) is not None:
+        detail = f"{summary.spread.worst.device or 'private'}; the median is {show(summary.spread.median)}"
+        yield Headline(f"Worst of {len(summary.spread.devices):,} devices", show(value), detail)
 
 
 def _totals(summary: Summary) -> list[Headline]:
@@ -194,6 +221,8 @@ def _warnings(study: Study) -> Iterator[str]:
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
     if mixes_accountings(run.description for run in study.runs):
         yield MIXED_ACCOUNTINGS
+    if study.score is None and study.target(study.variants) is None:
+        yield MIXED_METRICS
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):
         activities = ", ".join(sorted({activity for run in study.runs for activity in run.summary.unknown}))
         yield f"The carbon of {formats.counted(unknown, 'ledger row')} ({activities}) is unknown, and is in no total."

@@ -3,9 +3,10 @@
 import pytest
 
 import lowtide
-from lowtide.comparison.target import default_target, parse_target
+from lowtide.comparison.target import ChosenTarget, Target, default_target, parse_target
 from lowtide.comparison.verdict import Candidate, Cost, judge
 from lowtide_coordinator.storage.record import OriginTotals
+from lowtide_coordinator.storage.summary.scores import Score
 from lowtide_core.accounting.coefficients import Coefficient
 
 # Measured work is certain here. Modelled and replayed work are each uncertain by a factor of two, independently.
@@ -60,20 +61,28 @@ def test_no_winner_is_named_without_grounds(one, other, said):
 
 def test_a_variant_that_missed_the_target_under_any_seed_cannot_win():
     lucky, steady = variant("lucky", 1, None), variant("steady", 5, 5)
-    verdict = judge([lucky, steady, variant("slow", 9, 9)], 0.8)
+    verdict = judge([lucky, steady, variant("slow", 9, 9)], Target(Score(), 0.8))
     assert verdict.settings == {"key": "steady"} and verdict.sentence.endswith("not reached under every seed by lucky.")
-    assert judge([lucky, steady], 0.8).sentence == "Only steady reached 80% under every seed."
-    assert judge([lucky, variant("weak", None, None)], 0.8).settings is None
+    assert judge([lucky, steady], Target(Score(), 0.8)).sentence == "Only steady reached 80% under every seed."
+    assert judge([lucky, variant("weak", None, None)], Target(Score(), 0.8)).settings is None
     assert judge([steady]) is None
 
 
 def test_a_weak_variant_does_not_set_the_default_target():
-    assert default_target([[0.84, 0.83], [0.81, 0.799], [0.09, 0.1], [None]]) == 0.79
-    assert default_target([[0.29]]) == 0.29 and default_target([[None], [None]]) is None
+    assert default_target(Score(), [[0.84, 0.83], [0.81, 0.799], [0.09, 0.1], [None]]).value == 0.79
+    assert default_target(Score(), [[0.29]]).value == 0.29 and default_target(Score(), [[None], [None]]) is None
+    assert default_target(Score("mae", "min"), [[2.0, 2.1], [2.2, 2.2501], [9.0]]).value == 2.26
+    assert default_target(Score("return", "max"), [[-100.0], [-108.25], [-200.0]]).value == -109
 
 
 def test_a_target_is_a_share_or_a_percentage_and_never_guessed():
-    assert [parse_target(given) for given in (0.8, "0.8", "80%", "82.3 %", None)] == [0.8, 0.8, 0.8, 0.823, None]
+    assert [parse_target(given).value for given in (0.8, "0.8", "80%", "82.3 %")] == [0.8, 0.8, 0.8, 0.823]
+    assert [parse_target(own=given) for given in ("-80", 0, "80%", None)] == [
+        ChosenTarget(-80, False),
+        ChosenTarget(0, False),
+        ChosenTarget(0.8, True),
+        None,
+    ]
     for given in (80, "0", "nan", "high", "101%"):
         with pytest.raises(lowtide.Refused, match=r"0\.8 or 80%"):
             parse_target(given)

@@ -9,15 +9,17 @@ from matplotlib.figure import Figure
 
 from lowtide import formats
 from lowtide.comparison.outcome import Spread
+from lowtide.comparison.target import ChosenTarget, Target
 from lowtide.report import style, tables
 from lowtide.report.contents import sections
 from lowtide.report.run import Device, GridHours, Trainings, read_run
 from lowtide.report.section import Column, ReportTable
-from lowtide.report.sections import accuracy, grid, participation
+from lowtide.report.sections import grid, learning, participation
 from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import Study, Variant
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.summary import Stage
+from lowtide_coordinator.storage.summary.scores import Score
 
 MIDNIGHT = datetime(2024, 1, 2, tzinfo=UTC).timestamp()
 
@@ -27,10 +29,11 @@ def run(finished):
     return read_run(finished)
 
 
-def learning(run, accuracies, grams_a_round, **summary):
+def scoring(run, accuracies, grams_a_round, **summary):
     rounds = [RoundRecord(n, (), 0, 0.0, 0.0, 0.0, score) for n, score in enumerate(accuracies)]
     spent = grams_a_round * np.arange(1.0, len(rounds) + 1)
-    summary = replace(run.summary, best_accuracy=max(filter(None, accuracies)), **summary)
+    best = max(filter(None, accuracies))
+    summary = replace(run.summary, best_accuracy=best, best_score=best, **summary)
     return replace(run, rounds=rounds, grams_so_far=spent, training_grams_so_far=spent / 10, summary=summary)
 
 
@@ -54,15 +57,15 @@ def first_axes(plot):
 
 
 def test_carbon_to_an_accuracy_counts_the_round_that_first_reached_it(run):
-    run = learning(run, [0.2, None, 0.6, 0.5, 0.7], 2.0)
-    assert accuracy.reached(run, 0.6) == accuracy.Reached(3, 6.0, 0.6)
-    assert accuracy.reached(run, 0.71) is None
+    run = scoring(run, [0.2, None, 0.6, 0.5, 0.7], 2.0)
+    assert learning.reached(run, Target(Score(), 0.6)) == learning.Reached(3, 6.0, 0.6)
+    assert learning.reached(run, Target(Score(), 0.71)) is None
 
 
 def test_the_targets_hold_the_highest_percent_that_the_competitive_variants_reached_or_the_chosen_one(run):
-    study = comparing(**{name: [learning(run, [best], 1)] for name, best in (("a", 0.09), ("b", 0.58), ("c", 0.62))})
-    assert accuracy.targets(study) == [0.5, 0.55, 0.58, 0.6]
-    plot = accuracy.section(replace(study, chosen_target=0.605)).plots[-1]
+    study = comparing(**{name: [scoring(run, [best], 1)] for name, best in (("a", 0.09), ("b", 0.58), ("c", 0.62))})
+    assert [target.value for target in learning.targets(study)] == [0.5, 0.55, 0.58, 0.6]
+    plot = learning.section(replace(study, chosen_target=ChosenTarget(0.605, True))).plots[-1]
     assert plot.title == "Carbon to reach 60.5%"
     assert [text.get_text().split() for text in first_axes(plot).texts] == [["not", "reached"]] * 2 + [["1.00", "g"]]
 
@@ -77,27 +80,27 @@ def test_every_plot_counts_rounds_from_one_as_the_tables_do(run):
 
 
 def test_a_mean_of_only_some_seeds_says_of_how_many(run):
-    study = comparing(a=[learning(run, [0.3, 0.9], 1), learning(run, [0.3, 0.4], 1)])
-    assert accuracy.section(study).tables[0].rows[-1][:5] == [0.9, "a", "1 of 2", Spread(2, None), Spread(2, None)]
+    study = comparing(a=[scoring(run, [0.3, 0.9], 1), scoring(run, [0.3, 0.4], 1)])
+    assert learning.section(study).tables[0].rows[-1][:5] == [0.9, "a", "1 of 2", Spread(2, None), Spread(2, None)]
 
 
 def test_a_line_is_the_mean_of_its_seeds_even_if_one_stopped_early(run):
-    study = comparing(a=[learning(run, [0.2, 0.6, 0.5], 1), learning(run, [0.4, 0.8], 2)])
-    (line,) = first_axes(accuracy.section(study).plots[0]).lines
+    study = comparing(a=[scoring(run, [0.2, 0.6, 0.5], 1), scoring(run, [0.4, 0.8], 2)])
+    (line,) = first_axes(learning.section(study).plots[0]).lines
     assert line.get_xydata() == pytest.approx(np.array([[1.5, 0.3], [3, 0.7], [3.5, 0.7]]))
 
 
 def test_an_earlier_stages_best_does_not_hide_a_later_stages_fall(run):
-    stages = [Stage(0, 1, 0.9, 0.1, 1.0), Stage(1, 2, 0.4, 0.2, 2.0)]
-    section = accuracy.section(comparing(a=[learning(run, [0.9, None, 0.4], 1, stages=stages)]))
+    stages = [Stage(0, 1, 0.9, 0.1, 1.0, 0.9), Stage(1, 2, 0.4, 0.2, 2.0, 0.4)]
+    section = learning.section(comparing(a=[scoring(run, [0.9, None, 0.4], 1, stages=stages)]))
     assert list(first_axes(section.plots[0]).lines[0].get_ydata()) == [0.9, 0.9, 0.4]
     assert section.tables[1].rows[1][:4] == ["a", 2, Spread(2, None), Spread(0.4, None)]
 
 
 @pytest.mark.parametrize(("grams", "scale"), [(1.5, "linear"), (5, "log")])
 def test_the_carbon_axis_is_logarithmic_when_totals_differ_severalfold(run, grams, scale):
-    study = comparing(a=[learning(run, [0.2, 0.6], 1)], b=[learning(run, [0.2, 0.6], grams)])
-    assert first_axes(accuracy.section(study).plots[0]).get_xscale() == scale
+    study = comparing(a=[scoring(run, [0.2, 0.6], 1)], b=[scoring(run, [0.2, 0.6], grams)])
+    assert first_axes(learning.section(study).plots[0]).get_xscale() == scale
 
 
 @pytest.mark.parametrize(("trainings", "index"), [([3, 3, 3], 1), ([5, 0, 0, 0], 1 / 4), ([1, 2, 3], 6 / 7)])
@@ -107,13 +110,13 @@ def test_fairness_is_jains_index(run, trainings, index):
 
 
 def test_the_heat_map_has_the_cleanest_device_on_top(run):
-    run = with_trainings(learning(run, [0.1] * 2, 1), [None] * 3, [(0, 0, 9.0, 1.0), (1, 2, 1.0, 1.0)])
+    run = with_trainings(scoring(run, [0.1] * 2, 1), [None] * 3, [(0, 0, 9.0, 1.0), (1, 2, 1.0, 1.0)])
     assert participation.heat_map(run).tolist() == [[0, 1], [1, 0], [0, 0]]
 
 
 def test_a_large_heat_map_is_pooled_and_loses_no_training(run):
     rows = [(round, device, 1.0, 1.0) for round in range(720) for device in range(round % 100, 1000, 100)]
-    shares = participation.heat_map(with_trainings(learning(run, [0.1] * 720, 1), [None] * 1000, rows))
+    shares = participation.heat_map(with_trainings(scoring(run, [0.1] * 720, 1), [None] * 1000, rows))
     assert shares.shape == (200, 360) and shares.mean() == pytest.approx(1 / 100)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -12,7 +12,7 @@ from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Description, OriginTotals, Record, Status
 from lowtide_coordinator.storage.summary.saving import training_saved
-from lowtide_coordinator.storage.summary.scores import Score, with_return
+from lowtide_coordinator.storage.summary.scores import DeviceSpread, Score, last_values, score_notes, with_return
 from lowtide_coordinator.storage.summary.trouble import Problem, problems_of, trouble_of
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
@@ -32,6 +32,7 @@ class Stage:
     final_accuracy: float | None
     grams_training: float
     grams_total: float
+    final_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,15 @@ class Summary:
     rounds: int
     best_accuracy: float | None
     final_accuracy: float | None
-    score: Score  # what those two are
     model_accuracy: float | None  # of the model that was saved
-    metrics: dict[str, float]  # the last value of the loss, and of each further column of rounds.csv
+    metric: str | None  # the run's own; None if nothing was scored
+    best_score: float | None  # these three are of that metric; there is no best without a goal
+    final_score: float | None
+    model_score: float | None
+    score: Score  # what that metric is
+    other_scores: list[Score]
+    spread: DeviceSpread | None  # of the run's metric, once it has ended
+    metrics: dict[str, float | None]  # the last value of every metric in rounds.csv; None for NaN
     accounting: Accounting
     grams: dict[str, float]  # the extra total, by activity, with "communication" and "total"
     grams_range: list[float]  # of that total, from 5 to 95%
@@ -79,8 +86,6 @@ def summarise(record: Record) -> Summary:
     sources: dict[str, dict[str, float]] = {}
     for (activity, source), values in sorted(figures.items()):
         sources.setdefault(activity, {})[source] = math.fsum(values)
-    accuracies = [round.accuracy for round in rounds if round.accuracy is not None]
-    final_accuracy = accuracies[-1] if accuracies and "not-a-number" not in rounds[-1].flags else None
     origins, devices, physical = record.totals_by_origin(), record.devices(), description.accounting == "physical"
     extra, by_device = [origin for origin in origins if origin.boundary == "extra"], record.device_totals()
     notes = description.notes + [f"{stale} row(s) were priced on {STALE}; ledger.csv says why."] * bool(stale)
@@ -88,22 +93,32 @@ def summarise(record: Record) -> Summary:
         notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
     notes += _meter_notes(origins)
     wall = wall_total(description, origins, devices, by_device) if physical else None
-    (status, cause), score = record.status(), Score.of(description)
-    notes += [score.meaning] if accuracies and score.meaning else []
+    (status, cause), score, last = record.status(), Score.of(description, rounds), last_values(rounds, progress)
+    others = (name for name in progress.scored or ("accuracy", "loss") if name != score.metric and name in last)
+    scores = [score] * (score.metric in last) + [Score.of(description, rounds, name) for name in others]
+    notes += score_notes(description, progress, scores)
     if description.experiment["mode"] == "fa":
         notes.append("Under fa every device trains in every round. Selection chooses only whose update is sent.")
-    own_models = description.experiment["mode"] == "cfa"
+    saved: Mapping[str, float | None] = {} if progress.scored_on == "personal" else last
+    if description.experiment["mode"] == "cfa":  # earlier releases kept the accuracy alone, and apart
+        saved = progress.final.model or {"accuracy": record.value("model_accuracy")}
     troubles = {device.name: trouble_of(device, run_finished=progress.finished) for device in devices if device.name}
     return Summary(
         format=_FORMAT,
         status=status,
         ended=progress.ended if status == "unfinished" else cause,
         rounds=len(rounds),
-        best_accuracy=max(accuracies, default=None),
-        final_accuracy=final_accuracy,
+        best_accuracy=max(Score().values(rounds), default=None),
+        final_accuracy=last.get("accuracy"),
+        model_accuracy=saved.get("accuracy"),
+        metric=score.metric if score.metric in last else None,
+        best_score=score.best(score.values(rounds)),
+        final_score=last.get(score.metric),
+        model_score=saved.get(score.metric),
         score=score,
-        model_accuracy=record.value("model_accuracy") if own_models or not accuracies else final_accuracy,
-        metrics={n: v for r in rounds for n, v in ({"loss": r.loss} | r.metrics).items() if v is not None},
+        other_scores=[each for each in scores if each is not score],
+        spread=DeviceSpread.of(progress.final, devices, score.goal) if progress.released else None,
+        metrics=last,
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
         accounting=description.accounting,
         grams_range=range_of(total_draws(extra, description.coefficient_table())),
@@ -121,7 +136,7 @@ def summarise(record: Record) -> Summary:
         model_sha256=record.value("model_sha256"),
         seconds=record.value("seconds") or 0.0,
         notes=notes,
-        stages=_stages(record, description.stage_starts, rounds),
+        stages=_stages(record, description.stage_starts, rounds, score.metric),
         hindsight=record.value("hindsight") if len(rounds) == description.experiment["rounds"] else None,
     )
 
@@ -149,11 +164,13 @@ def _guessing(description: Description, devices: list[DeviceRecord]) -> list[str
     return [device.name for device in devices if measures and device.estimates]
 
 
-def _stages(record: Record, starts: list[int], rounds: list[RoundRecord]) -> list[Stage]:
+def _stages(record: Record, starts: list[int], rounds: list[RoundRecord], metric: str) -> list[Stage]:
     stages = []
     for first, following in itertools.pairwise([*starts, len(rounds)]):
         if completed := rounds[first:following]:
             totals = record.totals_by_round(first, first + len(completed))
             grams = math.fsum(t.grams_training for t in totals), math.fsum(t.grams_total for t in totals)
-            stages.append(Stage(first, len(completed), completed[-1].accuracy, *grams))
+            stages.append(
+                Stage(first, len(completed), completed[-1].accuracy, *grams, completed[-1].metrics.get(metric))
+            )
     return stages

@@ -1,48 +1,150 @@
-"""What a run's `accuracy` and `loss` are figures of. That depends on its workload and its mode."""
+"""What a run's scores are figures of, which depends on its workload and its mode, and how they spread over devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
-from lowtide_coordinator.storage.progress import RoundRecord
+from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, Progress, RoundRecord
 from lowtide_coordinator.storage.record import Description
+from lowtide_core.learning.scores import POOLED_EXACTLY, RETURN, VALIDATION, Goal, goal_of
 
-RETURN = "return"
+_LABELS = {"mae": "MAE", "mse": "MSE", "rmse": "RMSE", "r2": "R²", "macro-f1": "macro F1"}
+_HELD_OUT = (
+    "With no test set, each device scores the model that it receives on examples that it holds out. So a round's "
+    "score is that of the round before's model, on the devices that trained."
+)
+_PERSONAL = (
+    "Each device keeps a part of the model to itself. A round's score is the mean, by samples, of each device's "
+    "latest score for its own model on its own held-out data. The saved model is no device's."
+)
 
 
 @dataclass(frozen=True)
 class Score:
-    """The words for a run's `accuracy`."""
+    """One metric of a run: its column in rounds.csv, which way is better, and the words for it."""
 
+    metric: str = "accuracy"
+    goal: Goal | None = "max"  # None if unknown: there is then no best, and no target
     name: str = "test accuracy"
     short: str = "accuracy"  # for a column's heading
     meaning: str = ""  # where the name needs explaining
 
     @classmethod
-    def of(cls, description: Description) -> "Score":
-        score = cls()
-        if _is_reinforcement(description):
+    def of(cls, description: Description, rounds: Sequence[RoundRecord], metric: str | None = None) -> "Score":
+        """By default, the run's own. Rounds that an earlier release stored do not say what they were scored on."""
+        experiment, reinforcement = description.experiment, _is_reinforcement(description)
+        own, scored_on = (rounds[-1].metric, rounds[-1].scored_on) if rounds else ("", "")
+        own = own or experiment.get("metric") or (RETURN if reinforcement else "accuracy")
+        metric = metric or own
+        short, meaning = _LABELS.get(metric, metric), ""
+        name = f"{'validation' if scored_on == 'validation' else 'test'} {short}"
+        if reinforcement and metric == "accuracy":
+            name, short = "share of episodes solved", "solved"
             meaning = "A test episode is solved if its return, the sum of its rewards, comes to the threshold."
-            score = cls("share of episodes solved", "solved", meaning)
-        elif description.experiment["data"]["partition"] == "local":
-            meaning = "Accuracy is on the test set or, where there is none, on examples that the devices hold out."
-            score = cls("accuracy", "accuracy", meaning)
-        if description.experiment["mode"] == "cfa":
-            meaning = "Under cfa each device has a model of its own, and a round's score is the mean of theirs."
-            score = cls(f"devices' mean {score.name}", score.short, f"{score.meaning} {meaning}".strip())
-        return score
+        elif reinforcement and metric == RETURN:
+            name, meaning = "mean return", "The return is the sum of a test episode's rewards."
+        elif scored_on == "personal":
+            name, meaning = f"devices' mean {short}", _PERSONAL
+        elif scored_on == "devices":
+            name, meaning = f"held-out {short}", _HELD_OUT
+            meaning += f" The {short} is the mean of theirs, by samples." * (metric not in POOLED_EXACTLY)
+        elif not scored_on and experiment["data"]["partition"] == "local":
+            name = short
+            meaning = "Scores are on the test set or, where there is none, on examples that the devices hold out."
+        if experiment["mode"] == "cfa":
+            name, meaning = f"devices' mean {name.removeprefix('mean ')}", "" if scored_on == "devices" else meaning
+            meaning += " Under cfa each device has a model of its own, and a round's score is the mean of theirs."
+        goal = (experiment.get("goal") if metric == own else None) or goal_of(metric)
+        return cls(metric, goal, name, short, meaning.strip())
 
     @classmethod
-    def common(cls, scores: Iterable["Score"]) -> "Score":
-        """Words that are true of them all."""
+    def common(cls, scores: Iterable["Score"]) -> "Score | None":
+        """With words that are true of them all. None if they cannot be ranked together."""
         distinct = set(scores) or {cls()}
+        if len({(score.metric, score.goal) for score in distinct}) > 1:
+            return None
         if len(distinct) == 1:
             return distinct.pop()
         shorts = {score.short for score in distinct}
-        return cls(short := shorts.pop() if len(shorts) == 1 else "score", short)
+        short = shorts.pop() if len(shorts) == 1 else "score"
+        return replace(distinct.pop(), name=short, short=short, meaning="")
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it reads as a percentage."""
+        return self.metric == "accuracy"
+
+    def values(self, rounds: Iterable[RoundRecord]) -> list[float]:
+        return [round.metrics[self.metric] for round in rounds if self.metric in round.metrics]
+
+    def best(self, values: Iterable[float]) -> float | None:
+        return None if self.goal is None else (max if self.goal == "max" else min)(values, default=None)
+
+
+@dataclass(frozen=True)
+class DeviceScore:
+    """One device's value of the run's metric."""
+
+    device: str | None  # None for one that keeps its details private
+    value: float
+
+
+@dataclass(frozen=True)
+class DeviceSpread:
+    """How the run's metric spreads over its devices."""
+
+    scoring: DeviceScoring
+    worst: DeviceScore | None  # these two are None if the metric has no goal
+    best: DeviceScore | None
+    median: float
+    devices: list[DeviceScore]  # those that were scored, from the lowest value to the highest
+
+    @classmethod
+    def of(cls, final: FinalScores, devices: Iterable[DeviceRecord], goal: Goal | None) -> "DeviceSpread | None":
+        names = {device.device_index: device.name for device in devices if device.details}
+        ranked = [DeviceScore(names.get(index), value) for index, value in sorted(final.devices, key=lambda d: d[1])]
+        if len(ranked) < 2:
+            return None
+        ends = {"max": (ranked[0], ranked[-1]), "min": (ranked[-1], ranked[0]), None: (None, None)}[goal]
+        return cls(final.scoring, *ends, median(each.value for each in ranked), ranked)
+
+
+def last_values(rounds: Sequence[RoundRecord], progress: Progress) -> dict[str, float | None]:
+    """Of each metric. One that became NaN is None, so that a diverged run is not given an earlier round's score."""
+    values: dict[str, float | None] = dict.fromkeys(metric_names(rounds, progress))
+    for round in rounds:
+        if "not-a-number" in round.flags:  # a device, or the built-in trainer, does not say which were
+            values |= dict.fromkeys(round.not_numbers or values)
+        values |= round.metrics
+    return values
+
+
+def metric_names(rounds: Iterable[RoundRecord], progress: Progress) -> list[str]:
+    """Also those that were never a number."""
+    scored = *progress.scored, *(VALIDATION + name for name in progress.validated)
+    return list(dict.fromkeys((*scored, *(name for round in rounds for name in round.metrics))))
+
+
+def score_notes(description: Description, progress: Progress, scores: Sequence[Score]) -> Iterator[str]:
+    """`scores` are those that have a value, the run's own first."""
+    yield from dict.fromkeys(
+        s.meaning for s in scores if s.meaning and (s is scores[0] or _is_reinforcement(description))
+    )
+    if scores and scores[0].goal is None:
+        yield f'No best {scores[0].short} is given. Set goal = "max" or "min" to say which way is better.'
+    targets = [value for key, value in description.experiment["stop"].items() if key != "grams" and value is not None]
+    if targets and progress.scored and not progress.validated:
+        source = "the devices' held-out scores" if progress.scored_on == "devices" else "the workload's evaluate"
+        yield f"With nothing to validate on, [stop] steers by {source}, so the last score may flatter the model."
+    elif targets and progress.released and not progress.scored:
+        yield "No round was scored, so [stop] had nothing to steer by."
+    if progress.final.problem:
+        yield f"The final model could not be scored for each device. {progress.final.problem}"
 
 
 def with_return(round: RoundRecord, description: Description) -> RoundRecord:
-    """Reinforcement learning records minus its mean return as the loss. This gives the return its own name."""
+    """Release 0.1.0 stored the mean return of reinforcement learning only as minus the loss."""
     if round.loss is None or not _is_reinforcement(description):
         return round
     return replace(round, metrics={RETURN: 0.0 - round.loss} | round.metrics)

@@ -1,0 +1,111 @@
+"""Turns what a workload scored into a round's metrics, and judges them against `[stop]`."""
+
+import itertools
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from lowtide_coordinator.config.resolved import ResolvedExperiment
+from lowtide_coordinator.config.steering import own_metric, stop_targets
+from lowtide_coordinator.storage.progress import Progress, RoundRecord, ScoredOn
+from lowtide_core.errors import Refused
+from lowtide_core.learning.scores import RETURN, VALIDATION, reaches, scores_in, under_prefix, with_prefix
+from lowtide_core.learning.workloads.interface import Metrics
+from lowtide_core.protocol.records import finite
+
+_LONGEST_NAME = 200
+_MOST_LISTED = 20
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """For a user's metric whose name a column has already."""
+    return free_name(f"metric_{name}", taken) if name in taken else name
+
+
+@dataclass(frozen=True)
+class Scorekeeper:
+    """Keeps in `progress` which scores the run gives, so that its own metric is the same in every round."""
+
+    resolved: ResolvedExperiment
+    progress: Progress
+
+    @property
+    def metric(self) -> str | None:
+        return own_metric(self.resolved.experiment, self.progress.scored)
+
+    def scores(self, metrics: Metrics) -> Metrics:
+        """Under names that any file and terminal can hold. They may be NaN."""
+        config = self.resolved.workload.config
+        scores = {_printable(name): value for name, value in scores_in(metrics, config).items()}
+        if config.kind == "q-learning" and "loss" in scores:
+            return {RETURN: 0.0 - scores["loss"]} | scores
+        return scores
+
+    def add(self, record: RoundRecord, test: Metrics, validation: Metrics, scored_on: ScoredOn) -> RoundRecord:
+        """The record with these scores before the mode's own metrics. A workload may only validate."""
+        progress, test, validation = self.progress, self.scores(test), self.scores(validation)
+        if (
+            validation
+            and not test
+            and progress.scored_on in ("", "validation")
+            and self.resolved.experiment.workload.name
+        ):
+            test, scored_on = validation, "validation"
+        others = with_prefix(VALIDATION, validation) | record.metrics
+        test = {name if name not in others else free_name(name, others | test): value for name, value in test.items()}
+        progress.scored = tuple(dict.fromkeys((*progress.scored, *test)))
+        progress.validated = tuple(dict.fromkeys((*progress.validated, *validation)))
+        progress.scored_on = scored_on if test else progress.scored_on
+        metrics = {name: value for name, value in (test | others).items() if finite(value) is not None}
+        standard = ("accuracy", "loss", "validation_accuracy", "validation_loss")
+        accuracy, loss, validation_accuracy, validation_loss = map(metrics.get, standard)
+        record = replace(record, metrics=metrics, metric=self.metric or "", scored_on=progress.scored_on)
+        record = replace(record, validation_accuracy=validation_accuracy, validation_loss=validation_loss)
+        not_numbers = tuple(name for name in test | others if name not in metrics)
+        return replace(record, accuracy=accuracy, loss=loss, not_numbers=not_numbers)
+
+    def what_is_missing(self) -> str:
+        """Once the first scores are in: why the run cannot give a metric that its settings name. Empty if it can."""
+        experiment, progress = self.resolved.experiment, self.progress
+        if not progress.scored:
+            return ""
+        cure = "" if experiment.workload.name else ", or add it to training.metrics"
+        if experiment.metric and experiment.metric not in progress.scored:
+            return (
+                f"The run has no metric '{experiment.metric}'. Set metric to one of {_listed(progress.scored)}{cure}."
+            )
+        try:
+            targets = stop_targets(experiment, self.metric)
+        except Refused as error:
+            return str(error)
+        if targets and not (available := progress.validated or (progress.scored if self._steers_by_scores else ())):
+            return "[stop] steers by validation data, never by the test set. Set some aside with data.validation."
+        for name in (name for name, _, _ in targets if name not in available):
+            return f"[stop] has a target for '{name}', but the scores that it steers by are {_listed(available)}."
+        return ""
+
+    def target_reached(self, record: RoundRecord) -> str:
+        """Why to stop, or nothing."""
+        progress = self.progress
+        if progress.failure or not (progress.validated or self._steers_by_scores):
+            return ""
+        scores = under_prefix(VALIDATION, record.metrics) if progress.validated else record.metrics
+        which = (
+            "validation" if progress.validated else "devices' held-out" if progress.scored_on == "devices" else "test"
+        )
+        for name, target, goal in stop_targets(self.resolved.experiment, self.metric):
+            if name in scores and reaches(scores[name], target, goal):
+                return f"the {which} {name} reached {target:g}"
+        return ""
+
+    @property
+    def _steers_by_scores(self) -> bool:
+        """Without validation. A built-in workload's test set never steers."""
+        return bool(self.resolved.experiment.workload.name) or self.progress.scored_on == "devices"
+
+
+def _printable(name: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in name[:_LONGEST_NAME])
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(f"'{name}'" for name in itertools.islice(names, _MOST_LISTED))[:1500]

@@ -1,0 +1,106 @@
+"""A workload's own metrics in the record, the summary and `[stop]`."""
+
+import json
+
+import pytest
+
+import lowtide
+from lowtide.config.experiment_file import load_experiment
+from lowtide.runner.handle import Observer
+from lowtide.runner.runs import run_experiment
+from lowtide_core.learning.scores import goal_of, pooled
+from lowtide_core.runtime.policy import REPLAY
+from tests.support import read_csv
+from tests.support.scripted import scripted
+
+
+@pytest.fixture
+def replay(tmp_path):
+    return lambda settings: run_experiment(load_experiment(None, settings), REPLAY, tmp_path, Observer(), 1)
+
+
+def column(folder, name):
+    return [row[name] for row in read_csv(folder / "rounds.csv")]
+
+
+@pytest.mark.parametrize("mode", ["fa-d", "fa", "cfa"])
+def test_every_metric_is_a_column_and_the_first_is_the_runs_own(tmp_path, replay, mode):
+    summary = replay(scripted(test=["mae=4,2,1,3", "bias=-1"], validation=["mae=5,6"]) | {"mode": mode})
+    assert column(tmp_path, "mae") == ["4.0", "2.0", "1.0", "3.0"] and column(tmp_path, "accuracy") == [""] * 4
+    assert column(tmp_path, "validation_mae") == ["5.0", "6.0", "6.0", "6.0"]
+    assert summary.metrics.items() >= {"mae": 3, "bias": -1, "validation_mae": 6}.items()
+    assert (summary.metric, summary.best_score, summary.final_score, summary.model_score) == ("mae", 1, 3, 3)
+    assert (summary.status, summary.best_accuracy, summary.final_accuracy) == ("finished", None, None)
+    assert lowtide.read(tmp_path).rounds[1].metrics["mae"] == 2
+
+
+def test_awkward_names_and_values_corrupt_no_file(tmp_path, replay):
+    test = ["mae=2,1,1,nan", "round=7", "metric_round=8", "devices=9", "late=-,-,5,-", "never=inf", '=A1,"b"\n=3']
+    summary = replay(scripted(test=[*test, "validation_f1=1"], validation=["f1=0.5"]))
+    assert column(tmp_path, "round") == list("0123") and column(tmp_path, "devices")[0] == "device-0 device-1 device-2"
+    names = "metric_round", "metric_metric_round", "metric_devices", '\'=A1,"b" ', "validation_f1", "never"
+    assert [column(tmp_path, name)[0] for name in names] == ["7.0", "8.0", "9.0", "3.0", "0.5", ""]
+    assert column(tmp_path, "late") == ["", "", "5.0", ""] and column(tmp_path, "metric_validation_f1")[0] == "1.0"
+    stored = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
+    assert [stored["metrics"][name] for name in ("round", "mae", "never", "late")] == [7, None, None, 5]
+    assert (summary.best_score, summary.final_score) == (1, None)
+
+
+def test_a_workload_that_scores_nothing_finishes(replay):
+    summary = replay(scripted("Unscored", training=["loss=1"]))
+    assert (summary.status, summary.metric, summary.metrics, summary.spread) == ("finished", None, {}, None)
+
+
+@pytest.mark.parametrize(("goal", "best"), [({}, None), ({"goal": "max"}, 9), ({"goal": "min"}, 1)])
+def test_no_best_is_claimed_for_an_unknown_metric_without_a_goal(replay, goal, best):
+    summary = replay(scripted(test=["accuracy=0.5", "skill=1,9,4"]) | {"metric": "skill"} | goal)
+    assert (summary.best_score, summary.final_score, summary.best_accuracy) == (best, 4, 0.5)
+    assert any("goal" in note for note in summary.notes) == (best is None)
+
+
+def test_usual_names_have_a_direction_and_no_other_is_guessed():
+    assert {goal_of(name) for name in ("val_loss", "RMSE", "test-mae", "error_rate", "cross_entropy")} == {"min"}
+    assert {goal_of(name) for name in ("top5_accuracy", "macro-f1", "f1_macro", "r2", "roc_auc_score")} == {"max"}
+    assert {goal_of(name) for name in ("score", "neg_log_loss", "accuracy_gap", "entropy", "gloss", "")} == {None}
+
+
+def test_devices_scores_pool_to_the_score_on_all_their_examples():
+    # Errors of 1, and of 3, 3 and 3; probabilities of 1/2, and of 1/32 three times.
+    scores = pooled([({"rmse": 1, "mae": 1, "perplexity": 2}, 1), ({"rmse": 3, "mae": 3, "perplexity": 32}, 3)])
+    assert scores == pytest.approx({"rmse": (28 / 4) ** 0.5, "mae": 10 / 4, "perplexity": (2 * 32**3) ** 0.25})
+
+
+def test_the_spread_names_the_worst_and_the_best_device(replay):
+    spread = replay(scripted(test=["mae=1"], local=["mae=2,7,3"], training=["mae=0"])).spread
+    assert [(each.device, each.value) for each in (spread.worst, spread.best)] == [("device-1", 7), ("device-0", 2)]
+    assert (spread.median, spread.scoring) == (3, "final-model")
+
+
+def test_a_private_device_is_counted_and_not_named(replay):
+    spread = replay(scripted(test=["mae=1"], local=["mae=2,7,3"]) | {"fleet.share_details": False}).spread
+    assert [(each.device, each.value) for each in spread.devices] == [(None, 2), (None, 3), (None, 7)]
+
+
+def test_training_metrics_stand_in_only_under_their_own_label(replay):
+    assert replay(scripted(test=["mae=1"], training=["mae=1,2,3"])).spread.scoring == "training"
+
+
+def test_a_large_fleet_is_sampled(replay):
+    settings = scripted(test=["mae=1"], local=["mae=2"]) | {"rounds": 1, "fleet.devices": 60}
+    assert len(replay(settings).spread.devices) == 24
+
+
+def test_under_fedper_the_score_is_the_mean_of_the_devices_own_models(replay):
+    settings = {"algorithm.name": "fedper"}
+    summary = replay(scripted(test=["mae=100"], local=["mae=6,3,2"]) | settings)
+    assert (summary.final_score, summary.model_score, summary.score.name) == (3, None, "devices' mean MAE")
+    assert summary.spread.scoring == "own-model" and any("its own model" in note for note in summary.notes)
+
+
+@pytest.mark.parametrize(("losses", "cohort"), [("0.01", 1), ("0.01,0.009,0.008,0.007,0.006,0.005,0.004", 4)])
+def test_cefl_follows_the_loss_where_there_is_no_accuracy(tmp_path, replay, losses, cohort):
+    settings = {"selection.strategy": "cefl", "selection.per_round": 2, "fleet.devices": 4, "rounds": 7}
+    replay(
+        scripted(validation=["loss=1"], probe=[f"loss={losses}", "utility=1"]) | settings | {"fleet.window_hours": 24}
+    )
+    assert [len(round.devices) for round in lowtide.read(tmp_path).rounds[::6]] == [4, cohort]
