@@ -1,5 +1,6 @@
 """Standardises a table's features and a regression's targets, so that any unit trains at the same learning rate."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import Dataset
-from lowtide_core.data.examples import Examples, Scale
+from lowtide_core.data.examples import Examples, Scale, Shape
 from lowtide_core.data.settings import Data
 
 
@@ -53,3 +54,22 @@ def standardised(dataset: Dataset, data: Data) -> Dataset:
         return Examples(x, targets.applied(examples.labels) if targets else examples.labels, targets)
 
     return dataset.changed(scaled) if inputs or targets else dataset
+
+
+def undo_scaling(module: Any, data: Data) -> None:
+    """Makes a trained torch module take features and give targets in their own units. Its weights stay as they are."""
+    if data.input_scale:
+        module.register_forward_pre_hook(functools.partial(_scale_inputs, data.input_scale, data.shape))
+    if data.target_scale:
+        module.register_forward_hook(functools.partial(_restore_targets, data.target_scale))
+
+
+def _scale_inputs(scale: Scale, shape: Shape, _module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    rows = arguments[0].reshape(-1, len(scale.mean))
+    rows = rows if rows.is_floating_point() else rows.float()
+    return ((rows - rows.new_tensor(scale.mean)) / rows.new_tensor(scale.std)).reshape(-1, *shape), *arguments[1:]
+
+
+def _restore_targets(scale: Scale, _module: Any, _arguments: object, outputs: Any) -> Any:
+    scores = outputs["logits"] if isinstance(outputs, dict) else getattr(outputs, "logits", outputs)
+    return scores * scores.new_tensor(scale.std) + scores.new_tensor(scale.mean)
