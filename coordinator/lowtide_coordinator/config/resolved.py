@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Self
 
 from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.config.steering import check_steering
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
 from lowtide_coordinator.storage.warm_start import WarmStart
@@ -206,12 +207,9 @@ def _check_needs(experiment: Experiment, strategy: Strategy, policy: RunPolicy) 
 
 
 def _check_workload(workload: ResolvedWorkload, experiment: Experiment, mode: type[Mode], strategy: Strategy) -> None:
-    name, stop = experiment.selection.strategy, experiment.stop
-    if (strategy.needs_validation or stop.needs_validation) and (cure := workload.why_no_validation()):
-        reader = "[stop]" if stop.needs_validation else name
-        raise Refused(f"{reader} steers by validation data, never by the test set. {cure}")
+    check_steering(experiment, strategy, workload)
     if mode.selects and strategy.needs_losses and (reason := workload.why_no_losses(probes=strategy.probes)):
-        raise Refused(f"The strategy {name} chooses by loss, but {reason}")
+        raise Refused(f"The strategy {experiment.selection.strategy} chooses by loss, but {reason}")
 
 
 def _check_algorithm(
