@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from device_agent.commands.options import HostOption, JsonOption, MeterOption, option, print_json
-from lowtide_core.errors import require
+from lowtide_core.errors import Refused, require
 from lowtide_core.exits import say
 from lowtide_core.runtime.policy import DRY_RUN
 
@@ -28,6 +29,8 @@ def _positive(text: str | float) -> float:
 DatasetOption = Annotated[str, option("NAME", "A built-in data set, or a path.")]
 DataDirOption = Annotated[str | None, option("DIR", "Where the data set's official files lie.")]
 ModelOption = Annotated[str, option("NAME", "A built-in model, or FILE.py:NAME.")]
+WorkloadOption = Annotated[str | None, option("FILE.py:NAME", "A workload of your own. --dataset is then its data.")]
+ArgumentsOption = Annotated[str, option("TABLE", "As the experiment's workload.args, such as '{epochs = 2}'.")]
 CountOption = Annotated[int, typer.Option(metavar="N", min=1)]
 OutOption = Annotated[Path, option("FILE", "The profile to write, or to add to.")]
 NameOption = Annotated[str | None, typer.Option(help="The profile's name. Default: that of the file.")]
@@ -69,6 +72,9 @@ def record(
     model: ModelOption = "mlp",
     epochs: CountOption = 5,
     batch_size: Annotated[str, option("N,N", "The first is trained at every size, the rest at the largest.")] = "10,50",
+    workload: WorkloadOption = None,
+    workload_args: ArgumentsOption = "{}",
+    devices: Annotated[int, option("N", "The workload's context.devices. This one is device 0.", min=1)] = 1,
     out: OutOption = _DEFAULT_FILE,
     name: NameOption = None,
     as_json: JsonOption = False,
@@ -81,7 +87,8 @@ def record(
     sizes, batch_sizes = sorted(_counts("--samples", samples)), _counts("--batch-size", batch_size)
     opened = open_meter(meter)
     check_destination(out, opened.covers)
-    plan = Plan(task_config(dataset, data_dir, model, epochs, batch_sizes[0]), sizes, batch_sizes, repeats, window)
+    config = _with_workload(task_config(dataset, data_dir, model, epochs, batch_sizes[0]), workload, workload_args)
+    plan = Plan(replace(config, devices=devices) if workload else config, sizes, batch_sizes, repeats, window)
     _print(_save(record_profile(_name(name, out), opened, plan, say), out), as_json)
 
 
@@ -121,6 +128,8 @@ def import_profile(
     model: ModelOption = "mlp",
     epochs: CountOption = 5,
     batch_size: CountOption = 10,
+    workload: WorkloadOption = None,
+    workload_args: ArgumentsOption = "{}",
     out: Annotated[Path | None, option("FILE", "A profile to write, or to add to.")] = None,
     name: NameOption = None,
     as_json: JsonOption = False,
@@ -133,8 +142,9 @@ def import_profile(
         from lowtide_core.learning.workloads import build_workload
 
         require(samples, "A profile says what was trained. Give --samples, and --dataset, --model and --epochs.")
-        workload = build_workload(task_config(dataset, data_dir, model, epochs, batch_size), DRY_RUN)
-        _save(found.as_profile(_name(name, out), dump, workload.work_size(samples or 0), trainings, seconds), out)
+        config = _with_workload(task_config(dataset, data_dir, model, epochs, batch_size), workload, workload_args)
+        size = build_workload(config, DRY_RUN).work_size(samples or 0)
+        _save(found.as_profile(_name(name, out), dump, size, trainings, seconds), out)
     if as_json:
         print_json(found)
     else:
@@ -161,6 +171,17 @@ def task_config(dataset: str, data_dir: str | None, model: str, epochs: int, bat
     from lowtide_core.learning.settings import Model, TaskConfig, Training
 
     return TaskConfig(0, 1, Data(dataset, data_dir), Model(model), Training(epochs, batch_size))
+
+
+def _with_workload(config: "TaskConfig", name: str | None, arguments: str) -> "TaskConfig":
+    from lowtide_core.learning.settings import OwnWorkload
+    from lowtide_core.settings import parse_table, parse_toml
+
+    try:
+        table = parse_toml(f"args = {arguments}") | ({"name": name} if name else {})
+    except ValueError:
+        raise Refused(f"--workload-args takes a TOML table, such as '{{epochs = 2}}', not '{arguments}'.") from None
+    return replace(config, workload=parse_table(table, OwnWorkload, "--workload-"), own_files=name is not None)
 
 
 def _counts(name: str, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from lowtide_core.accounting.cost import Cost, WorkSize
 from lowtide_core.errors import Failed
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.workloads import build_workload
-from lowtide_core.runtime.policy import TESTBED
+from lowtide_core.runtime.policy import RUN
 from lowtide_profiles.making import make_profile
 from lowtide_profiles.profile import Profile
 
@@ -32,6 +32,7 @@ class Plan:
 def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], None]) -> Profile:
     shapes = [(samples, plan.batch_sizes[0]) for samples in plan.sizes]
     shapes += [(max(plan.sizes), batch_size) for batch_size in plan.batch_sizes[1:]]
+    shapes = shapes[:1] if plan.task_config.workload.name else shapes  # it chooses its own samples and batches
     trainings = dict(_training(plan.task_config, *shape) for shape in shapes)
     window_s = max(plan.window_s, meter.shortest_s)
     say(f"Recording with {meter.name}, for at least {window_s * (plan.repeats * len(trainings) + 2):.0f} s.")
@@ -48,7 +49,7 @@ def record_profile(name: str, meter: Meter, plan: Plan, say: Callable[[str], Non
         for work_size, train in trainings.items():
             cost = read(meter, train, window_s)
             readings[work_size].append(cost)
-            what = f"{work_size.samples} samples in batches of {work_size.batch_size}"
+            what = f"{work_size.samples} samples" + f" in batches of {work_size.batch_size}" * (not work_size.own)
             say(f"{what}: {cost.joules:.4g} J in {cost.seconds:.3g} s ({cost.source})")
     how = "Recorded with" if meter.source == "measured" else "Modelled, not measured, with"
     source = f"{how} {meter.name} on {platform.system()} {platform.machine()}, {datetime.now(UTC):%Y-%m-%d}."
@@ -73,6 +74,6 @@ def read_idle_watts(meter: Meter, window_s: float) -> float:
 def _training(task_config: TaskConfig, samples: int, batch_size: int) -> tuple[WorkSize, Callable[[], object]]:
     data = replace(task_config.data, samples_per_device=samples)
     training = replace(task_config.training, batch_size=batch_size)
-    workload = build_workload(replace(task_config, data=data, training=training), TESTBED)
+    workload = build_workload(replace(task_config, data=data, training=training), RUN)
     size, context = workload.work_size(workload.prepare(0)), workload.context(0, 0)
     return size, functools.partial(workload.train, workload.initial(context), context)

@@ -1,4 +1,5 @@
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -254,10 +255,11 @@ class RunClient:
             if run.upgrading:
                 format_1.upgrade_blobs(blobs, run.config.model_spec)
                 run.upgrading = False
-            ready = workload
+            ready = workload.on_device(run.device_index)
             if run.has_partition and PARTITION in blobs.keys():  # noqa: SIM118
                 ready = workload.provide(SendsPartitions).with_partition(blobs.get(PARTITION))
             samples = ready.prepare(run.device_index)
+            samples = math.ceil(run.weight) if run.weight and not ready.knows_samples else samples
             if self._device.policy.real_devices:
                 release_freed_buffers()  # the rest of the data set
             return ready, samples

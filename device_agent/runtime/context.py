@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -128,6 +129,23 @@ class DeviceContext:
         """Measures a picklable call, which a replay may run in another process."""
         return self.measured(compute(call, seconds=self.expected(size).seconds, portable=True), task, activity, size)
 
+    def run_training(self, call: Callable[[], T], task: Task, weight_of: Callable[[T], float]) -> Coroutine[T]:
+        """The same for a training, whose weight may tell how large it was."""
+
+        def train() -> Coroutine[T]:
+            result = yield from compute(call, seconds=self.expected(self.work_size).seconds, portable=True)
+            if (own := self.work_size.own) is not None:
+                self.run.weight = weight_of(result)
+                if (
+                    not self.workload.knows_samples
+                    and (samples := math.ceil(self.run.weight)) != self.work_size.samples
+                ):
+                    self.estimates.work_size = own.size(samples)
+                    self.estimates.reset()
+            return result
+
+        return self.measured(train(), task, "training", self.work_size)
+
     def measured(
         self, work: Coroutine[T], task: Task, activity: Activity, size: WorkSize, part: PartialWork | None = None
     ) -> Coroutine[T]:
@@ -165,6 +183,7 @@ class DeviceContext:
         except Exception as error:
             failure = error
 
+        size = self.work_size if activity == "training" and size.own else size  # it may have learnt its size
         # Working time is not idle time. A profile's figure leaves out waiting for others, and a meter's does not.
         run.idle_s -= port.now - started - (waited_s() if reading is None else 0.0)
         cost = (expected or self.expected(size)) if reading is None else (yield from reading.stop(self.machine))

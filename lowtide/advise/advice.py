@@ -60,18 +60,19 @@ def advise(
     own_rounds = rounds_by_mode or {}
     for mode in own_rounds:
         require(mode in MODES, f"There is no closed form for a mode '{mode}'. {suggestion(mode, MODES)}")
-    scenarios = {mode: _with_rounds(scenario, own_rounds.get(mode, scenario.rounds)) for mode in MODES}
+    scenarios = {mode: _with_rounds(scenario, own_rounds.get(mode, scenario.rounds)) for mode in scenario.modes}
     accounting: Accounting = "physical" if link.receiver_pays else "savazzi"
     table = (table or load_coefficients()) if accounting == "physical" else {}  # the paper's figures have no ranges
     links = {link.name: link} | preset_links(accounting, table)
     draws = {
-        name: {mode: total_draws(ledger_of(scenarios[mode], mode, each), table) for mode in MODES}
+        name: {mode: total_draws(ledger_of(scenarios[mode], mode, each), table) for mode in scenarios}
         for name, each in links.items()
     }
     options = {name: _options(scenarios, each, draws[name]) for name, each in links.items()}
     ranked = {name: sorted(found, key=_rank) for name, found in options.items()}
     best = ranked[link.name][0]
-    break_even = {mode: _break_even_rounds(scenario, mode, link) for mode in MODES if mode != "centralized"}
+    federated = [mode for mode in MODES if mode != "centralized" and "centralized" in scenarios]
+    break_even = {mode: _break_even_rounds(scenario, mode, link) for mode in federated}
     return Advice(
         scenario,
         accounting,

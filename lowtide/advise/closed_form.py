@@ -25,7 +25,7 @@ class Scenario:
     rounds: float  # n
     model_bytes: float  # bW, as it is sent to a device
     update_bytes: float  # the same as it is sent to the server, where compression may differ
-    data_bytes: float  # bE_k, of one device
+    data_bytes: float | None  # bE_k, of one device; None if the data cannot be pooled
     device_joules: float  # E_k, for a round of training
     server_joules: float  # E_0, for a round of training, without the PUE
     sleep_joules: float  # S_k, for a round
@@ -40,6 +40,10 @@ class Scenario:
     server_round_joules: float | None = None  # to average, evaluate and save, without the PUE; in place of beta
     efficiency: float = 1.0  # of a device's supply
     hardware: Hardware = "phone"
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return tuple(mode for mode in MODES if mode != "centralized" or self.data_bytes is not None)
 
     @property
     def averaging_joules(self) -> float:
@@ -97,7 +101,7 @@ def _centralized(s: Scenario) -> _Work:
     return _Work(
         uploads * s.collection_joules,
         connections=uploads,
-        upload_bytes=uploads * s.data_bytes,
+        upload_bytes=uploads * (s.data_bytes or 0.0),
         # To gather observations, a device must act on the latest model.
         download_bytes=uploads * s.model_bytes if s.collection_joules else 0.0,
         server_trainings=s.rounds,

@@ -4,6 +4,7 @@ These are screening tests, and all but R_CI take the grids to be alike. They lea
 The whole ledger decides.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -39,12 +40,15 @@ def regions(scenario: Scenario, link: Link) -> list[Region]:
         up, down = (link.whole_joules(way, 125, s.pue, s.efficiency) for way in ("upload", "download"))
         link = Link(link.name, 1 / up, s.pue / down)
         s = replace(s, device_joules=s.device_joules / s.efficiency)
+    among_federated = [consensus_region(s, link, rival) for rival in ("fa", "fa-d")]
+    if s.data_bytes is None:
+        return among_federated
     return [
         *(downlink_region(s, link, mode) for mode in ("fa", "fa-d")),
         sidelink_region(s, link),
         *(model_size_region(s, mode) for mode in ("fa", "fa-d", "cfa")),
         *(intensity_region(s, mode) for mode in ("fa", "fa-d", "cfa")),
-        *(consensus_region(s, link, rival) for rival in ("fa", "fa-d")),
+        *among_federated,
     ]
 
 
@@ -78,7 +82,7 @@ def sidelink_region(s: Scenario, link: Link) -> Region:
 
 def model_size_region(s: Scenario, mode: str) -> Region:
     """R_bW, equations 20 and 21. It leaves out the downlink, and takes the sidelink to be like the uplink."""
-    ratio = (s.model_bytes * s.neighbours if mode == "cfa" else s.update_bytes) / s.data_bytes
+    ratio = (s.model_bytes * s.neighbours if mode == "cfa" else s.update_bytes) / (s.data_bytes or math.inf)
     limit = s.uploads * s.devices / (s.rounds * s.active)
     quantity = (
         f"the size of what a device {'receives' if mode == 'cfa' else 'uploads'} in a round over that of its data"
@@ -108,7 +112,7 @@ def consensus_region(s: Scenario, link: Link, rival: str) -> Region:
 
 
 def _data_bytes(s: Scenario) -> float:
-    return s.uploads * s.devices * s.data_bytes
+    return s.uploads * s.devices * (s.data_bytes or 0.0)
 
 
 def _sidelink_ratio(s: Scenario, link: Link) -> float:

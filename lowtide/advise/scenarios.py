@@ -21,6 +21,7 @@ from lowtide_core.runtime.policy import DRY_RUN
 from lowtide_profiles.grids import open_service, open_signals
 
 _SAMPLED_ROUNDS = 400  # of a longer run, spread evenly
+_SAMPLED_DEVICES = 50
 
 
 def resolve_for_advice(experiment: Experiment) -> ResolvedExperiment:
@@ -34,6 +35,8 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
     """Devices are the fleet's mean, as random selection would meet them."""
     experiment, workload = resolved.experiment, resolved.workload
     devices, samples = experiment.fleet.devices, workload.prepare(0)
+    if workload.spec.work:  # its devices may differ widely
+        samples = round(fmean(map(workload.prepare, range(0, devices, -(-devices // _SAMPLED_DEVICES)))))
     profiles = Counter(device_index % len(resolved.profiles) for device_index in range(devices))
 
     def mean_of(figures: list[float]) -> float:
@@ -44,7 +47,7 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
         return mean_of([cost.as_recorded(resolved.config.accounting).joules or 0.0 for cost in costs])
 
     intensities = Counter(device.intensity(resolved.config) for device in build_fleet(resolved))
-    pool, collector = workload.provide(PoolsData), workload.optional(CollectsData)
+    pool, collector = workload.optional(PoolsData), workload.optional(CollectsData)
     rates = [_mean_rate(intensity.actual, experiment.rounds) for intensity in intensities]
     scenario = Scenario(
         devices=devices,
@@ -52,7 +55,7 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
         rounds=experiment.rounds,
         model_bytes=resolved.codec.model_bytes,
         update_bytes=resolved.codec.update_bytes,
-        data_bytes=pool.data_bytes(0, 0),
+        data_bytes=pool.data_bytes(0, 0) if pool else None,
         device_joules=joules(workload.work_size(samples)),
         server_joules=(resolved.server_training(samples).joules or 0.0) / experiment.server.pue,
         sleep_joules=mean_of([profile.sleep_watts for profile in resolved.profiles]) * resolved.config.clock.round_s,
@@ -61,7 +64,7 @@ def scenario_of(resolved: ResolvedExperiment) -> Scenario:
         pue=experiment.server.pue,
         beta=experiment.server.ratios.beta,
         neighbours=_neighbours(experiment),
-        uploads=sum(map(pool.uploads_data_in, range(experiment.rounds))),
+        uploads=sum(map(pool.uploads_data_in, range(experiment.rounds))) if pool else 1,
         collection_joules=joules(collector.collection_size(samples)) if collector else 0.0,
     )
     if not (powers := [power for profile in resolved.profiles if (power := resolved.assumed_power(profile))]):

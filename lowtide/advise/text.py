@@ -57,10 +57,12 @@ def run_lines(run: Repriced) -> Iterator[str]:
 
 def _scenario_lines(s: Scenario) -> Iterator[str]:
     yield f"{s.devices} devices, {s.active:.4g} active in a round, {s.neighbours:.3g} neighbour(s) each under cfa."
-    yield (
-        f"The model has {s.model_bytes / 1e3:,.1f} kB, an update {s.update_bytes / 1e3:,.1f} kB, and a device's data "
-        f"{s.data_bytes / 1e3:,.1f} kB, uploaded {s.uploads:g} time(s) if centralized."
-    )
+    sizes = f"The model has {s.model_bytes / 1e3:,.1f} kB, an update {s.update_bytes / 1e3:,.1f} kB"
+    if s.data_bytes is None:
+        yield f"{sizes}. To compare centralized training too, give the size of a device's data with --data-size."
+    else:
+        data = f"a device's data {s.data_bytes / 1e3:,.1f} kB"
+        yield f"{sizes}, and {data}, uploaded {s.uploads:g} time(s) if centralized."
     yield (
         f"A round of training takes {s.device_joules:.4g} J on a device at {s.device_grams_per_kwh:.4g} g/kWh, "
         f"or {s.server_joules:.4g} J on the server at {s.server_grams_per_kwh:.4g} g/kWh, "

@@ -7,6 +7,7 @@ from pathlib import Path
 from device_agent.profiling.from_ledger import ONLY_HALF, Metering, profile_from_ledger
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.description import stored_work
 from lowtide_coordinator.storage.record import Record
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import require
@@ -22,19 +23,21 @@ def profiles_of_run(folder: Path) -> dict[str, Profile | None]:
     with Record.open(folder) as record:
         description, devices = record.description(), [device for device in record.devices() if device.name]
         require(POLICIES[description.kind].real_time, f"{folder} is a replay, which measures nothing.")
+        work = stored_work(record)
         for entry in record.ledger():
             if entry.activity in ("training", "idle"):
                 entries[entry.device].append(entry)
     experiment = parse_table(description.experiment, Experiment)
     require(experiment.mode != "split", ONLY_HALF)
-    workload = build_workload(experiment.task_config, replace(POLICIES[description.kind], trains=False))
+    policy = replace(POLICIES[description.kind], trains=False)
+    size_of = work.size if work else build_workload(experiment.task_config, policy).work_size
     origin = f"the run {folder.resolve().name}"
 
     def profile_of(device: DeviceRecord) -> Profile | None:
         if (details := device.details) is None:
             return None
         metering = Metering(device.hardware or Profile.hardware, details.scope, details.idle_watts)
-        size = workload.work_size(device.samples)
+        size = size_of(device.samples)
         return profile_from_ledger(device.name, origin, size, entries[device.name], metering)
 
     profiles = {device.name: profile_of(device) for device in devices}

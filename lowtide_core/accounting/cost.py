@@ -7,6 +7,7 @@ from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import Provenance
 
 SLEEP_WATTS = 1e-5  # Savazzi et al.
+STEP_OVERHEAD_MACS = 1e8  # what a step costs however small it is; the Pixel profiles' fits are of this order
 
 Hardware: TypeAlias = Literal["phone", "pi", "laptop", "pc"]
 Scope: TypeAlias = Literal["wall", "board", "battery", "cpu", "gpu", "app"]  # how much of a device a figure covers
@@ -35,6 +36,27 @@ class TrainingStep:
 
 
 @dataclass(frozen=True)
+class OwnWork:
+    """How much a user's own workload computes for each sample of a training, and how that is known."""
+
+    name: str  # its class, and a digest of its code and arguments. A profile's recordings of it have this name
+    origin: Literal["counted", "calibrated", "given", "unknown"]
+    macs: int  # unless `steps` were counted, with each step's overhead as the multiply-accumulates that cost as much
+    steps: float = 0.0
+    samples: int = 1  # of the device that it was tried on, which stand for another's until that has trained
+
+    @property
+    def how(self) -> str:
+        return _ORIGINS[self.origin]
+
+    def size(self, samples: int) -> "WorkSize":
+        """Its epochs and batches are unknown, so each step is given as an epoch of one batch."""
+        steps, forward_macs = max(1, round(self.steps * samples)), max(1, round(self.macs * _FORWARD_SHARE))
+        step = TrainingStep(max(1, round(self.macs / steps)))
+        return WorkSize(OWN_WORK, self.name, forward_macs, samples, steps, samples, step, own=self)
+
+
+@dataclass(frozen=True)
 class WorkSize:
     """How much one training computes. A profile's energy is scaled by it."""
 
@@ -48,7 +70,7 @@ class WorkSize:
     forward_passes: float = 0.0  # for each sample, besides those of training
     format_1: bool = False  # its run was begun by release 0.1.0, and is scaled by that release's rule to the end
     format_1_macs: int = field(default=0, compare=False)  # `macs` as it stands in that release's profiles
-    origin: str = field(default="", compare=False)  # of the figures for a user's own workload, in words
+    own: OwnWork | None = field(default=None, compare=False)  # what it was made from, for a user's own workload
 
     @property
     def passes(self) -> float:
@@ -81,23 +103,6 @@ class WorkSize:
 
     def forward_only(self, samples: int) -> "WorkSize":
         return replace(self, samples=samples, epochs=0, forward_passes=1.0)
-
-
-@dataclass(frozen=True)
-class OwnWork:
-    """How much a user's own workload computes for each sample of a training, and how that is known."""
-
-    name: str  # its class, and a digest of its code and arguments. A profile's recordings of it have this name
-    origin: Literal["counted", "calibrated", "given", "unknown"]
-    macs: int  # unless `steps` were counted, with each step's overhead as the multiply-accumulates that cost as much
-    steps: float = 0.0
-    samples: int = 1  # of the device that it was tried on, which stand for another's until that has trained
-
-    def size(self, samples: int) -> WorkSize:
-        """Its epochs and batches are unknown, so each step is given as an epoch of one batch."""
-        steps, forward_macs = max(1, round(self.steps * samples)), max(1, round(self.macs * _FORWARD_SHARE))
-        step = TrainingStep(max(1, round(self.macs / steps)))
-        return WorkSize(OWN_WORK, self.name, forward_macs, samples, steps, samples, step, origin=_ORIGINS[self.origin])
 
 
 @dataclass(frozen=True)

@@ -3,36 +3,32 @@
 import contextlib
 import math
 import numbers
-import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_core import seeds
 from lowtide_core.errors import Failed, Refused, require
+from lowtide_core.learning.isolation import isolating
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.plugins import is_users_module
 from lowtide_core.processes.watchdog import watched
 from lowtide_core.protocol.arrays import DType, Tensors
 
 _MOST_WEIGHT = 1e9
+_MOST_METRICS, _LONGEST_NAME = 250, 100
 
 
 @contextlib.contextmanager
 def running(what: str, context: Context, *, loading: bool = False) -> Iterator[None]:
     """With the global generators seeded, and under the timeout. An error becomes Refused, with the user's line."""
     seed = seeds.derive(context.seed, what, context.round, -1 if context.device is None else context.device)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(seeds.seeding_globals(seed))
-        if "torch" in sys.modules:
-            from lowtide_core.learning.backends.torch.model import exclusive_torch
-
-            stack.enter_context(exclusive_torch(seed))
-        stack.enter_context(watched(what, loading=loading))
+    with isolating(seed), watched(what, loading=loading):
         try:
             yield
         except (Refused, Failed):
@@ -55,14 +51,23 @@ def as_tensors(value: object, what: str) -> Tensors:
     for name, tensor in value.items():
         require(isinstance(name, str) and name, f"{what} has the key {name!r}. Its keys must be text.")
         try:
-            array = np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
-        except (TypeError, ValueError) as error:
-            raise Refused(f"In {what[0].lower() + what[1:]}, '{name}' is not an array: {error}.") from error
+            array = _as_array(tensor)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Refused(f"In {what[0].lower() + what[1:]}, '{name}' is not an array: {error}.") from None
         if array.dtype.newbyteorder("<").str not in get_args(DType):
             kind = type(tensor).__name__ if array.dtype == object else f"{array.dtype} array"
             raise Refused(f"In {what[0].lower() + what[1:]}, '{name}' is a {kind}. Give an array of real numbers.")
         tensors[name] = np.array(array, array.dtype.newbyteorder("="), order="C")
     return tensors
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    """bfloat16, which NumPy lacks, becomes float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def as_model(value: object, like: Tensors, what: str) -> Tensors:
@@ -83,26 +88,37 @@ def as_metrics(value: object, what: str) -> Metrics:
     if not isinstance(value, Mapping):
         raise Refused(f"{what} must be a dict of numbers, such as {{'loss': 0.3}}, and is a {type(value).__name__}.")
     arrays = as_tensors(value, what)
+    require(len(arrays) <= _MOST_METRICS, f"{what} are {len(arrays)}, which is over the limit of {_MOST_METRICS}.")
     for name, array in arrays.items():
+        require(
+            len(name) <= _LONGEST_NAME and name.isprintable(),
+            f"{what} have the name {name[:_LONGEST_NAME]!r}. A name is one line of up to {_LONGEST_NAME} characters.",
+        )
         require(array.size == 1, f"{what} must be single numbers, and '{name}' has {array.size}.")
     metrics = {name: float(array.item()) for name, array in arrays.items()}
     accuracy = metrics.get("accuracy", 0.0)
-    require(math.isnan(accuracy) or 0 <= accuracy <= 1, f"An accuracy is from 0 to 1, and {what} have {accuracy:g}.")
+    require(
+        math.isnan(accuracy) or 0 <= accuracy <= 1,
+        f"An accuracy is from 0 to 1, and {what[0].lower() + what[1:]} have {accuracy:g}.",
+    )
     return metrics
+
+
+def as_weight(value: Any, what: str) -> float:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not (isinstance(number, numbers.Real) and 0 < float(number) <= _MOST_WEIGHT):
+        raise Refused(f"{what} is {value!r}. It must be above 0 and up to 1e9, such as the sample count.")
+    return float(number)
 
 
 def as_update(value: object, like: Tensors, what: str) -> Update:
     """`what` names the method that returned it."""
     if not isinstance(value, Update):
         raise Refused(f"{what} must return a lowtide.Update(tensors, weight), and gave a {type(value).__name__}.")
-    require(
-        isinstance(value.weight, numbers.Real) and 0 < float(value.weight) <= _MOST_WEIGHT,
-        f"{what} gave the weight {value.weight!r}. It must be above 0 and up to 1e9, such as the sample count.",
-    )
     return replace(
         value,
         tensors=as_model(value.tensors, like, f"The model from {what}"),
-        weight=float(value.weight),
+        weight=as_weight(value.weight, f"The weight from {what}"),
         metrics=as_metrics(value.metrics, f"The metrics from {what}"),
         extras=as_tensors(value.extras, f"The extras from {what}"),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lowtide_core.accounting.cost import OWN_WORK
 from lowtide_profiles.profile import Profile
 from lowtide_profiles.scaling import FIXED_SHARE
 
@@ -24,7 +25,7 @@ def describe(profile: Profile) -> str:
         ("data set", "model", "samples", "epochs", "batch", "joules", "seconds", "spread", "figure")
     ]
     for each in profile.workloads:
-        sizes = map(str, (each.samples, each.epochs, each.batch_size))
+        sizes = map(str, (each.samples, *(("-", "-") if each.dataset == OWN_WORK else (each.epochs, each.batch_size))))
         seconds = "-" if each.seconds is None else f"{each.seconds:.3g}"
         spread = "-" if each.spread is None else f"{each.spread:.1%} over {each.repeats}"
         origin = "modelled" if each.modelled else "recorded"

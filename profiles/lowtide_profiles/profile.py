@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from lowtide_core.accounting.cost import SLEEP_WATTS, Cost, Hardware, Scope, TrainingStep, WorkSize
+from lowtide_core.accounting.cost import OWN_WORK, SLEEP_WATTS, Cost, Hardware, OwnWork, Scope, TrainingStep, WorkSize
 from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import require
 from lowtide_profiles.cuts import CutRecording
@@ -48,6 +48,8 @@ class Recording:
     def work_size_beside(self, other: WorkSize) -> WorkSize:
         """A recording with no count of its step takes the other's, if that trains the whole of the same model."""
         size = replace(self.work_size, format_1=other.format_1)
+        if other.own and self.model == other.model:  # the same training, though another machine may have sized it
+            return other.own.size(self.samples)
         if other.is_model(self.model, self.macs) and (self.step is None or other.format_1):
             return replace(size, macs=other.macs, step=None if other.frozen else other.step)
         return size
@@ -88,7 +90,8 @@ class Profile:
 
     def cost(self, work_size: WorkSize) -> Cost:
         """Replayed if this very workload was recorded. Otherwise modelled, by scaling the nearest one."""
-        nearest = min(self.workloads, key=lambda each: _distance(each.work_size_beside(work_size), work_size))
+        distance = _own_distance if work_size.own else _distance
+        nearest = min(self.workloads, key=lambda each: distance(each.work_size_beside(work_size), work_size))
         joules, meter = self.joules_of(nearest), f"profile {self.name}"
         seconds = nearest.seconds or joules / self.active_watts
         recorded = nearest.work_size_beside(work_size)
@@ -98,7 +101,13 @@ class Profile:
         fixed = self._fixed_share(joules, default=0.0 if work_size.format_1 else FIXED_SHARE)
         scale = fixed + (1 - fixed) * self._ratio(recorded, work_size)
         note = f"scaled from {nearest.model} on {nearest.dataset}"
+        if own := work_size.own:
+            note = "scaled from a recording of this workload" if self.has(own) else f"work {own.how}, {note}"
         return replace(cost, joules=joules * scale, seconds=seconds * scale, note=note)
+
+    def has(self, work: OwnWork) -> bool:
+        """Whether it holds a recording of that workload."""
+        return any(each.model == work.name for each in self.workloads)
 
     def joules_of(self, recording: Recording) -> float:
         return recording.joules or joules_from_charge(recording.mah or 0, self.volts or 0)
@@ -106,7 +115,7 @@ class Profile:
     @property
     def step_overhead_macs(self) -> float:
         """What a step costs however small it is, as the multiply-accumulates that would cost as much."""
-        return fit_overhead(self._without_fixed_joules())
+        return fit_overhead([each for each in self._without_fixed_joules() if each[0].dataset != OWN_WORK])
 
     def _fixed_share(self, joules: float, default: float) -> float:
         if self.fixed_joules and not self.fixed_share:
@@ -132,6 +141,7 @@ def _require_positive(record: object, *keys: str) -> None:
 def _distance(recorded: WorkSize, wanted: WorkSize) -> tuple[object, ...]:
     return (
         recorded != wanted,
+        recorded.dataset == OWN_WORK,
         recorded.model != wanted.model,
         recorded.dataset != wanted.dataset,
         round(abs(math.log(recorded.macs / wanted.macs)), 1),
@@ -140,3 +150,11 @@ def _distance(recorded: WorkSize, wanted: WorkSize) -> tuple[object, ...]:
         abs(math.log(recorded.passes / (wanted.passes or 1))),
         recorded.step != wanted.step,
     )
+
+
+def _own_distance(recorded: WorkSize, wanted: WorkSize) -> tuple[object, ...]:
+    """Among other models, by the work for each sample, so that a fleet's devices are scaled from one recording."""
+    if recorded.model == wanted.model:
+        return 0, abs(math.log(recorded.samples / wanted.samples))
+    ours, theirs = (equivalent_macs(size) / size.samples for size in (wanted, recorded))
+    return 1 + (recorded.dataset == OWN_WORK), abs(math.log(theirs / ours))

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowtide_core.accounting.cost import WorkSize
+from lowtide_core.accounting.cost import STEP_OVERHEAD_MACS, WorkSize
 
 FIXED_SHARE = 0.1  # of a recorded training, where the profile gives no fixed cost
-STEP_OVERHEAD_MACS = 1e8  # where a profile cannot give its own; the Pixel profiles' fits are of this order
 
 
 def equivalent_macs(work_size: WorkSize, overhead_macs: float = STEP_OVERHEAD_MACS) -> float:
@@ -23,7 +22,7 @@ def fit_overhead(recorded: Sequence[tuple[WorkSize, float]]) -> float:
     """
     macs = np.array([equivalent_macs(size, 0) / _weighted_steps(size) for size, _ in recorded])
     costs = np.array([cost / _weighted_steps(size) for size, cost in recorded])
-    if macs.max() < 2 * macs.min() or costs.min() <= 0:
+    if not recorded or macs.max() < 2 * macs.min() or costs.min() <= 0:
         return STEP_OVERHEAD_MACS
     slope, intercept = np.polyfit(macs, costs, 1, w=1 / costs)  # errors are relative
     return max(0.0, float(intercept / slope)) if slope > 0 else STEP_OVERHEAD_MACS

@@ -14,12 +14,15 @@ import numpy as np
 
 from lowtide_coordinator.config.experiment import ServerRatios
 from lowtide_coordinator.config.resolved import ResolvedExperiment
-from lowtide_coordinator.storage.record import FORMAT, Description
+from lowtide_coordinator.storage.record import FORMAT, Description, Record
+from lowtide_coordinator.storage.store import Store
 from lowtide_core import __version__, hub
+from lowtide_core.accounting.cost import OwnWork
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
 from lowtide_core.format_1 import mark_traces
+from lowtide_core.learning.workloads.custom import CustomWorkload
 from lowtide_core.plugins import imported_files
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import POLICIES, RunKind
@@ -44,7 +47,7 @@ def describe(resolved: ResolvedExperiment) -> Description:
                 hashes[f"{key} import {name}"] = hashlib.sha256(source).hexdigest()
     if hub.is_pretrained(experiment.model.name):
         hashes["pretrained model"] = resolved.workload.spec.fingerprint
-    size = resolved.workload.work_size(resolved.workload.spec.samples or 1)
+    size = resolved.workload.work_size(resolved.workload.typical_samples)
     return Description(
         FORMAT,
         resolved.policy.kind,
@@ -108,8 +111,40 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
         )
     if (step := resolved.config.model_spec.step) and step.assumed:
         yield "The model's training step failed on a batch of zeros, so it is counted as three forward passes."
+    if work := resolved.config.model_spec.work:
+        yield from _work_notes(work, resolved)
     if resolved.strategy.caveat:
         yield resolved.strategy.caveat
+
+
+def _work_notes(work: OwnWork, resolved: ResolvedExperiment) -> Iterator[str]:
+    if recorded := [profile.name for profile in resolved.profiles if profile.has(work)]:
+        yield f"The workload's energy comes from a recording of it in the profile(s) {', '.join(recorded)}."
+    if work.origin == "unknown":
+        yield "Each device sized the workload's work in a trial of its own. Setting workload.macs gives all one figure."
+    elif len(recorded) < len(resolved.profiles):
+        pin = f" Another machine may find another figure; workload.macs = {work.macs} pins this one."
+        steps = f" and {work.steps:.3g} steps" * bool(work.steps)
+        yield (
+            f"The workload's work is {work.how}: {work.macs:,} multiply-accumulates{steps} for each sample."
+            + pin * (work.origin == "calibrated")
+        )
+
+
+def stored_work(record: Record) -> OwnWork | None:
+    return OwnWork(**json.loads(text)) if (text := record.value("work")) else None
+
+
+def with_stored_work(resolved: ResolvedExperiment, store: Store) -> ResolvedExperiment:
+    """A run keeps the size that it first found for a user's workload, also when another machine resumes it."""
+    spec, workload = resolved.config.model_spec, resolved.workload
+    if spec.work is not None and stored_work(store) is None:
+        store.set_value("work", json.dumps(dataclasses.asdict(spec.work)))
+    if not isinstance(workload, CustomWorkload):
+        return resolved
+    spec = dataclasses.replace(spec, work=stored_work(store))
+    config = dataclasses.replace(resolved.config, model_spec=spec)
+    return dataclasses.replace(resolved, workload=dataclasses.replace(workload, spec=spec), config=config)
 
 
 def grid_hours(resolved: ResolvedExperiment) -> str:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.errors import Refused, require
@@ -50,6 +50,11 @@ class ResolvedWorkload(Workload):
         """If not, `prepare` gives a guess, and a device goes by the weight of its latest training."""
         return True
 
+    @property
+    def typical_samples(self) -> int:
+        """As far as the coordinator knows before any device has joined."""
+        return self.spec.samples or (self.spec.work.samples if self.spec.work else 1)
+
     def why_no_losses(self, *, probes: bool) -> str:
         """Why its probes, or else its trainings, give no loss, and the cure. Empty if they do."""
         return ""
@@ -61,6 +66,10 @@ class ResolvedWorkload(Workload):
     def why_no_steps(self) -> str:
         """Why its training does not fill in `context.steps`, and the cure. Empty if it does."""
         return "this workload does not report its steps. Choose another algorithm."
+
+    def on_device(self, device_index: int) -> Self:
+        """As a device uses it, once that has joined. Raises Refused if its own files are not fit for the run."""
+        return self
 
     def prepare(self, device_index: int) -> int:
         """Loads a device's data and counts its samples. Raises Refused, or DataUnavailable if it may be sent."""

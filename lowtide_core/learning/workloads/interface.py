@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lowtide_core import seeds
+from lowtide_core.processes.watchdog import made_progress
 from lowtide_core.protocol.arrays import Tensors
 
 # Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
@@ -52,11 +53,16 @@ class Context:
         """A generator that depends only on the seed, the purpose, the round and the device."""
         return seeds.stream(self.seed, purpose, self.round, -1 if self.device is None else self.device)
 
+    def report_progress(self) -> None:
+        """Restarts `timing.timeout`, so that long work is not taken for a stall. `step` does so too."""
+        made_progress()
+
     def step(self, gradients: Mapping[str, Any], learning_rate: float, momentum: float = 0.0) -> dict[str, Any]:
         """Counts one SGD step, and returns the gradients to apply in it. SCAFFOLD and FedNova need this call.
 
         The gradients are NumPy arrays or torch tensors, under the names of the model's tensors.
         """
+        self.report_progress()
         self.steps.record(learning_rate, momentum)
         correction, applied = self.steps.correction, dict(gradients)
         for name in applied.keys() & correction.keys():
@@ -79,7 +85,7 @@ class Update:
 class Workload(ABC):
     """What the devices learn: a model as named NumPy arrays, and how to train and evaluate it.
 
-    Whatever must last from one call to the next belongs in `context.state`.
+    Each call finds `self` as `__init__` left it. What must last from one call to the next belongs in `context.state`.
     """
 
     @abstractmethod
@@ -89,6 +95,10 @@ class Workload(ABC):
     @abstractmethod
     def train(self, model: Tensors, context: Context) -> Update:
         """One round of training, on a device."""
+
+    def samples(self, context: Context) -> int | None:
+        """How many the device trains on, which sizes its work. Default: the weight of its latest training."""
+        return None
 
     def evaluate(self, model: Tensors, context: Context) -> Metrics:
         """On the test set. Empty if there is none."""

@@ -1,0 +1,64 @@
+"""Sizes work that cannot be counted, by its CPU time beside that of a reference whose size is known."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import time
+from collections.abc import Callable
+
+import filelock
+import numpy as np
+
+from lowtide_core.accounting.cost import STEP_OVERHEAD_MACS
+from lowtide_core.files import cache_folder, write_atomically
+from lowtide_core.learning.isolation import limiting_threads
+
+FOLDER = "calibrations"  # in the cache
+
+# The reference is SGD on the MLP that the shipped profiles were recorded with, in their batches.
+_WIDTHS, _BATCH, _STEPS = (784, 200, 200, 10), 10, 20
+_STEP_MACS = _BATCH * 439_600 + 199_210 + STEP_OVERHEAD_MACS
+_LEAST_S, _MOST_REPEATS = 0.1, 5  # quick work is repeated, and its best time is taken
+
+
+def calibrated_macs(key: str, seconds_per_sample: Callable[[], float]) -> int:
+    """For each sample. It is measured once for each key and then read from the cache, also by runs in parallel."""
+    path = cache_folder() / FOLDER / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, ValueError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            if 0 < (stored := int(path.read_bytes())) <= 10**18:
+                return stored
+        steps = seconds_per_sample() / (best_seconds(_reference_seconds) / _STEPS)
+        macs = max(1, round(float(f"{steps * _STEP_MACS:.2g}")))
+        with contextlib.suppress(OSError):  # the run keeps its own copy
+            write_atomically(path, b"%d" % macs)
+        return macs
+
+
+def best_seconds(timed: Callable[[], float]) -> float:
+    times = [timed()]
+    while sum(times) < _LEAST_S and len(times) < _MOST_REPEATS:
+        times.append(timed())
+    return max(min(times), time.get_clock_info("process_time").resolution)
+
+
+def _reference_seconds() -> float:
+    uniform = functools.partial(np.random.default_rng(0).random, dtype=np.float32)
+    weights = [(uniform(shape) - 0.5) / 10 for shape in itertools.pairwise(_WIDTHS)]
+    batch = uniform((_BATCH, _WIDTHS[0]))
+    with limiting_threads():
+        began = time.process_time()
+        for _ in range(_STEPS):
+            fed = [batch]
+            for weight in weights:
+                fed.append(np.maximum(fed[-1] @ weight, 0))
+            error = fed.pop() - 1
+            for weight in reversed(weights):
+                inputs = fed.pop()
+                gradient = inputs.T @ error
+                error = (error @ weight.T) * (inputs > 0) if fed else error
+                weight -= 1e-4 * gradient
+        return time.process_time() - began
