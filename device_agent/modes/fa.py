@@ -26,7 +26,7 @@ class AveragingDevice(DeviceMode):
 
         yield from context.collect(task, acting_model, state)
         call = functools.partial(train, learner, task, context.run.device_index, model, state)
-        return (yield from context.run_portable(call, task, "training", context.work_size))
+        return (yield from context.run_training(call, task, lambda output: output.weight))
 
 
 def train(learner: Learner, task: Task, index: int, model: Blob, state: LocalState) -> TaskOutput:
