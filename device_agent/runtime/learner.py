@@ -39,13 +39,12 @@ class Learner:
         context = workload.context(round, index, state["workload"])
 
         def train(shared: Tensors) -> Update:
-            scores = {}
-            if workload.config.workload.name and not algorithm.personal:  # only the device has its data and its state
-                scores = workload.evaluate_locally(shared, replace(context))  # a copy, which has its own `rng`
             update = train_checked(workload, self.completed(shared, state), context)
             if algorithm.personal:
                 state["personal"] = {name: update.tensors[name] for name in algorithm.personal}
-                scores = workload.evaluate_locally(update.tensors, context)
+            elif not workload.config.workload.name:  # a user's data and state may be on the device alone
+                return update
+            scores = workload.evaluate_locally(update.tensors if algorithm.personal else shared, context)
             metrics = update.metrics | {LOCAL + name: value for name, value in scores.items() if name != "samples"}
             return replace(update, tensors=algorithm.shared(update.tensors), metrics=metrics)
 
