@@ -4,17 +4,22 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from lowtide_coordinator.storage.extension import SCRATCH
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Description, Record
 from lowtide_coordinator.storage.status import RunStatus, run_status
 from lowtide_coordinator.storage.summary import Summary, scored_rounds, summarise
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.errors import require
+from lowtide_core.runtime.policy import POLICIES
+
+if TYPE_CHECKING:
+    from torch import nn
 
 __all__ = ["Entry", "Result", "RoundRecord", "Summary", "read"]
 
@@ -41,11 +46,32 @@ class Result:
         with Record.open(self.folder) as record:
             yield from record.ledger()
 
-    def weights(self) -> dict[str, NDArray[Any]]:
-        """The final model, under the names of its `state_dict`."""
+    def weights(self, device: int | str | None = None) -> dict[str, NDArray[Any]]:
+        """The final model, under the names of its `state_dict`. A device, by number or name, adds its own tensors."""
         path = self.folder / "model.safetensors"
         require(path.is_file(), f"The run in {self.folder} has no model: it is unfinished, or did not train.")
-        return safetensors.numpy.load_file(path)
+        return safetensors.numpy.load_file(path) | ({} if device is None else self._personal(device))
+
+    def model(self, device: int | str | None = None) -> "nn.Module":
+        """The trained torch module, in evaluation mode. It runs the model's code, so call it only on runs you trust."""
+        from lowtide.trained_model import trained_model
+
+        require(
+            not self.description.experiment.get("workload", {}).get("name"),
+            "This run trained a workload of your own, which has no torch module to build. weights() gives its arrays.",
+        )
+        return trained_model(self.folder, self.weights(device))
+
+    def _personal(self, device: int | str) -> dict[str, NDArray[Any]]:
+        from lowtide.simulation.device_states import personal_tensors
+
+        with Record.open(self.folder) as record:
+            names = {key: each.name for each in record.devices() for key in (each.device_index, each.name)}
+            require(record.value("exported"), "The run is being extended, so its devices are ahead of its model.")
+        require(device in names, f"The run has no device {device!r}. Give its name, or its number from 0.")
+        require(not POLICIES[self.description.kind].real_devices, "On a testbed, each device keeps its own tensors.")
+        require((self.folder / SCRATCH).is_dir(), f"Devices' tensors were in {self.folder / SCRATCH}, which is gone.")
+        return personal_tensors(self.folder / SCRATCH, names[device])
 
 
 def read(folder: str | Path) -> Result:

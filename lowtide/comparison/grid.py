@@ -13,6 +13,7 @@ from typing import Any
 from lowtide.config.experiment_file import load_experiment, parse_value, read_settings
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import require
+from lowtide_core.plugins.objects import REFERENCE
 
 EXPERIMENT = "experiment"  # varied like a key, it names whole experiment files
 MAX_CELLS = 10_000
@@ -48,6 +49,7 @@ class Grid:
     fixed: dict[str, Any]
     vary: dict[str, list[Any]]
     seeds: list[int]
+    runs: Path | None = None  # where its cells may have been begun
 
     def points(self) -> list[Point]:
         """Seed by seed, so that a comparison which is cut short still has every setting."""
@@ -56,11 +58,17 @@ class Grid:
 
     def experiment(self, point: Point) -> Experiment:
         settings: dict[str, Any] = self.fixed | point.settings | {"seed": point.seed}
-        return load_experiment(settings.pop(EXPERIMENT) if EXPERIMENT in self.vary else self.source, settings)
+        return load_experiment(
+            settings.pop(EXPERIMENT) if EXPERIMENT in self.vary else self.source, settings, self.runs
+        )
 
 
 def lay_out(
-    source: str | Path | None, vary: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any], seeds: int | None
+    source: str | Path | None,
+    vary: Mapping[str, Iterable[Any]],
+    fixed: Mapping[str, Any],
+    seeds: int | None,
+    runs: Path | None = None,
 ) -> Grid:
     """`seeds` counts up from the experiment's own seed. Varying `seed` names them instead."""
     varied = {key: _distinct(key, values) for key, values in vary.items()}
@@ -74,9 +82,9 @@ def lay_out(
     cells = (seeds or 1) * math.prod(map(len, varied.values()))
     require(cells <= MAX_CELLS, f"That makes {cells} cells, and the limit is {MAX_CELLS}. Vary less at a time.")
 
-    named = varied.pop("seed", None) or [read_settings(varied.get(EXPERIMENT, [source])[0], fixed).get("seed", 0)]
+    named = varied.pop("seed", None) or [read_settings(varied.get(EXPERIMENT, [source])[0], fixed, runs).get("seed", 0)]
     require(all(type(seed) is int for seed in named), f"A seed is a whole number, unlike {format_value(named)}.")
-    return Grid(source, dict(fixed), varied, list(range(named[0], named[0] + seeds)) if seeds else named)
+    return Grid(source, dict(fixed), varied, list(range(named[0], named[0] + seeds)) if seeds else named, runs)
 
 
 def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
@@ -93,8 +101,8 @@ def format_value(value: Any) -> str:
 
 
 def value_names(values: list[Any]) -> dict[str, str]:
-    """Each value's name by its spelling. Paths lose their folders, unless those tell them apart."""
-    short = {format_value(value): _FOLDERS.sub("", format_value(value)) for value in values}
+    """Each value's name by its spelling. Paths lose folders and objects digests, unless those tell them apart."""
+    short = {text: REFERENCE.sub(r"\1", _FOLDERS.sub("", text)) for text in map(format_value, values)}
     return short if len(set(short.values())) == len(short) else {text: text for text in short}
 
 

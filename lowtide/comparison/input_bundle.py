@@ -11,8 +11,10 @@ from lowtide.comparison.jobs import CellJob
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.data.datasets import DATASETS
 from lowtide_core.errors import require
-from lowtide_core.file_ref import map_files, named_files
+from lowtide_core.file_ref import FileRef, map_files, named_files
 from lowtide_core.files import cache_folder
+from lowtide_core.plugins import imported_files
+from lowtide_core.plugins.objects import FOLDER, is_object_reference, stored_file
 from lowtide_core.settings import as_table, parse_table
 
 MAX_BUNDLE_BYTES = 2_000_000_000  # it is held in memory here, on the scheduler and on each worker
@@ -26,12 +28,13 @@ class InputBundle:
     archive: bytes
     paths: dict[str, str]  # from a setting, such as /home/me/net.py:build, to the same in the archive
     cached: frozenset[str]  # built-in data sets that come along
+    has_objects: bool  # whether Python objects that were given as settings do
 
     def relocate(self, job: CellJob, root: Path, folder: Path) -> CellJob:
         """The job as it is run where the archive has been unpacked into `root`."""
         moved = {text: f"{root}/{path}" for text, path in self.paths.items()}
         table = map_files(as_table(job.experiment), Experiment, lambda key, ref, text: moved.get(text, text))
-        cache = root / _CACHE if self.cached.intersection(job.experiment.data.datasets) else None
+        cache = root / _CACHE if self.has_objects or self.cached.intersection(job.experiment.data.datasets) else None
         return CellJob(parse_table(table, Experiment), job.policy, folder, cache)
 
 
@@ -43,10 +46,26 @@ def bundle_inputs(jobs: Sequence[CellJob]) -> InputBundle:
         number = parents.setdefault(parent, len(parents))
         moved[text] = f"{number}/{text.removeprefix(str(parent)).lstrip(os.sep)}"
         contents |= {f"{number}/{path.relative_to(parent)}": path for path in paths}
+        place = paths[0].parent.relative_to(parent)
+        contents |= {f"{number}/{place / name}": paths[0].resolve().parent / name for name in imported_files(paths[0])}
+    objects = [stored_file(name) for name in {name for job in jobs for name in _objects_of(job.experiment)}]
+    contents |= {f"{_CACHE}/{FOLDER}/bundled/{path.name}": path for path in objects}
     read = (job.experiment.data for job in jobs if job.policy.trains)
     loaded = {name for data in read if data.dir is None for name in data.datasets}
     cached = frozenset(name for name in DATASETS.built_in() if name in loaded and (cache_folder() / name).is_dir())
-    return InputBundle(pack(contents | {f"{_CACHE}/{name}": cache_folder() / name for name in cached}), moved, cached)
+    contents |= {f"{_CACHE}/{name}": cache_folder() / name for name in cached}
+    return InputBundle(pack(contents), moved, cached, bool(objects))
+
+
+def _objects_of(experiment: Experiment) -> list[str]:
+    texts: list[str] = []
+
+    def note(key: str, ref: FileRef, text: str) -> str:
+        texts.append(text)
+        return text
+
+    map_files(as_table(experiment), Experiment, note)
+    return list(filter(is_object_reference, texts))
 
 
 def pack(contents: Mapping[str, Path]) -> bytes:

@@ -1,11 +1,12 @@
 """Reads an experiment from its file and from `--set`."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from lowtide.config.defaults import resolve
+from lowtide.config.legacy import began_with
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import anchor_paths
@@ -19,19 +20,27 @@ def shipped_experiments() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
-def load_experiment(source: str | Path | None = None, settings: Mapping[str, Any] | None = None) -> Experiment:
+def load_experiment(
+    source: str | Path | None = None, settings: Mapping[str, Any] | None = None, runs: Path | None = None
+) -> Experiment:
     """`source` is a file, or the name of a shipped experiment. `settings` overrides it by dotted key."""
-    return resolve(read_settings(source, settings))
+    return resolve(read_settings(source, settings, runs))
 
 
-def read_settings(source: str | Path | None, settings: Mapping[str, Any] | None = None) -> TomlTable:
-    """Only the keys that the user set, with every path absolute."""
+def read_settings(
+    source: str | Path | None, settings: Mapping[str, Any] | None = None, runs: Path | None = None
+) -> TomlTable:
+    """Only the keys that the user set, with every path absolute.
+
+    `runs` is the folder in or under which the run may have been begun. A number that it began with is never too large.
+    """
     table = {} if source is None else _read(Path(source))
     for dotted, value in (settings or {}).items():
         for key in reversed(dotted.split(".")):
             value = {key: value}
         table = merged(table, anchor_paths(as_table(value), Experiment, Path.cwd()))
-    _check_sizes(table, "", dict(keys_of(Experiment)))
+    for key, value, refusal in _out_of_bounds(table, "", dict(keys_of(Experiment))):
+        require(runs is not None and began_with(runs, key, value), refusal)
     return table
 
 
@@ -64,20 +73,21 @@ def _read(path: Path) -> TomlTable:
     return anchor_paths(as_table(read_toml(path)), Experiment, path.resolve().parent)
 
 
-def _check_sizes(value: Any, key: str, kinds: Mapping[str, Any]) -> None:
+def _out_of_bounds(value: Any, key: str, kinds: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
     """One bound for every number and duration, so that none overflows later. Each setting has its own range too."""
     if isinstance(value, dict):
         for name, item in value.items():
             if (inner := f"{key}.{name}" if key else name) in kinds and inner != "seed":
-                _check_sizes(item, inner, kinds)
+                yield from _out_of_bounds(item, inner, kinds)
     elif isinstance(value, list):
         for item in value:
-            _check_sizes(item, key, kinds)
+            yield from _out_of_bounds(item, key, kinds)
     elif isinstance(value, int | float):
-        sound = value == 0 or 1e-30 <= abs(value) <= 1e9
-        require(sound, f"{key} is {str(value)[:40]}, but should be 0 or a number from 1e-30 to 1e9 in size.")
+        if not (value == 0 or 1e-30 <= abs(value) <= 1e9):
+            yield key, value, f"{key} is {str(value)[:40]}, but should be 0 or a number from 1e-30 to 1e9 in size."
     elif isinstance(value, str) and Duration in (kinds[key], *get_args(kinds[key])):
         sound = True
         with contextlib.suppress(Refused):  # its section reports a misspelt one
             sound = 1e-3 <= parse_duration(value) <= 1e9
-        require(sound, f"{key} is {value[:40]!r}, but should be from a millisecond to 30 years.")
+        if not sound:
+            yield key, value, f"{key} is {value[:40]!r}, but should be from a millisecond to 30 years."

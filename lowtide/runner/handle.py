@@ -29,6 +29,29 @@ class Observer:
         """Once a wait has grown long, and with nothing once it is over."""
 
 
+class Observers(Observer):
+    """Tells several, in turn."""
+
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def started(self, folder: Path, first_round: int, rounds: int) -> None:
+        for observer in self._observers:
+            observer.started(folder, first_round, rounds)
+
+    def committed(self, round: RoundRecord, grams: float) -> None:
+        for observer in self._observers:
+            observer.committed(round, grams)
+
+    def notice(self, text: str) -> None:
+        for observer in self._observers:
+            observer.notice(text)
+
+    def waiting(self, whom: str) -> None:
+        for observer in self._observers:
+            observer.waiting(whom)
+
+
 class RunHandle:
     """What a driver is given: it starts the coordinator here, and passes back its changes to be saved."""
 

@@ -9,11 +9,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from lowtide.runner.handle import Observer
+from lowtide.runner.handle import Observer, Observers
 from lowtide.runner.runs import run_experiment
+from lowtide.runner.tensorboard import TensorBoardLog, has_files, is_installed
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.storage.folder import record_stop
 from lowtide_coordinator.storage.summary import Summary
+from lowtide_core.errors import require
 from lowtide_core.plugins import names_code
 from lowtide_core.processes.children import Context, process_context
 from lowtide_core.processes.supervisor import Crashed, supervise
@@ -38,13 +40,41 @@ def warm_context(*, may_fork: bool = True) -> Context:
 
 
 def run_supervised(
-    experiment: Experiment, policy: RunPolicy, out: Path, observer: Observer, workers: int | None = None
+    experiment: Experiment,
+    policy: RunPolicy,
+    out: Path,
+    observer: Observer,
+    workers: int | None = None,
+    *,
+    tensorboard: bool = False,
 ) -> Summary:
     run = functools.partial(run_experiment, experiment, policy, out, workers=workers)
-    return supervise_run(run, experiment, policy, out, observer)
+    return supervise_run(run, experiment, policy, out, observer, tensorboard=tensorboard)
 
 
 def supervise_run(
+    run: Callable[[Observer], Summary],
+    experiment: Experiment,
+    policy: RunPolicy,
+    out: Path,
+    observer: Observer,
+    *,
+    tensorboard: bool = False,
+) -> Summary:
+    """TensorBoard's files are kept up to date also if the folder has them already."""
+    require(
+        not tensorboard or is_installed(),
+        "TensorBoard files need tensorboard. Run `pip install 'lowtide[tensorboard]'`.",
+    )
+    if not (tensorboard or (has_files(out) and is_installed())):
+        return _supervise(run, experiment, policy, out, observer)
+    log = TensorBoardLog(out)
+    summary = _supervise(run, experiment, policy, out, Observers(log, observer))
+    log.update(anew=True)  # some ledger rows come after their round
+    return summary
+
+
+def _supervise(
     run: Callable[[Observer], Summary], experiment: Experiment, policy: RunPolicy, out: Path, observer: Observer
 ) -> Summary:
     """A live run also moves out of a thread that has an event loop already, as a notebook's has."""
@@ -54,7 +84,8 @@ def supervise_run(
     # Merely asking whether CUDA is available bars it in a fork, and the caller may have. Counting devices does not.
     forks = process_context().get_start_method() == "fork" and not (torch and torch.cuda.device_count())
     try:
-        return supervise(run, observer, warm_context() if forks else multiprocessing.get_context("spawn"))
+        context = warm_context() if forks else multiprocessing.get_context("spawn")
+        return supervise(run, observer, context, awaited=["committed"])
     except (Crashed, KeyboardInterrupt) as error:
         if _summarised_at(out) != before:  # or the process never opened that folder
             record_stop(out, error)

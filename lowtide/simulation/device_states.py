@@ -24,13 +24,12 @@ def keep_latest_states(scratch: Path, names: Iterable[str]) -> None:
 
 
 def personal_tensors(scratch: Path, name: str) -> Tensors:
-    """Empty if the device has none, or never trained."""
+    """In cfa they are its whole model. Empty if the device has none, or never trained."""
     blobs = StateDir(scratch / name).blobs
     if not (states := _states(blobs)):
         return {}
-    return {
-        key: tensor.copy() for key, tensor in split_groups(unpack_arrays(blobs.get(states[-1])))["personal"].items()
-    }
+    state = split_groups(unpack_arrays(blobs.get(states[-1])))
+    return {key: tensor.copy() for key, tensor in (state["personal"] or state["served"]).items()}
 
 
 def _states(blobs: BlobStore) -> list[str]:

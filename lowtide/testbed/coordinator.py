@@ -38,17 +38,19 @@ def run_on_testbed(
     out: Path | None,
     observer: Observer,
     host: str | None = None,
+    *,
+    tensorboard: bool = False,
 ) -> tuple[Summary, Path]:
     """The summary, and the folder that holds the run."""
     cure = f"Enrol one: lowtide enroll {testbed.path} DEVICE --out FILE"
     require(testbed.devices(), f"{testbed.path} has no devices. {cure}")
     with testbed.sole("coordinator"):
-        table = read_settings(source, settings)
+        table = read_settings(source, settings, out or testbed.path / "runs")
         experiment, out, grid = _find_begun_run(testbed, source, table, out) or _new_run(testbed, source, table, out)
         if grid is not None:
             observer.notice(f"The server's grid is {grid}. The setting server.grid names another.")
         run = functools.partial(_run, testbed, experiment, out, host)
-        return supervise_run(run, experiment, TESTBED, out, observer), out
+        return supervise_run(run, experiment, TESTBED, out, observer, tensorboard=tensorboard), out
 
 
 def _run(testbed: Testbed, experiment: Experiment, out: Path, host: str | None, observer: Observer) -> Summary:

@@ -22,12 +22,17 @@ from lowtide_core.errors import Refused, require
 from lowtide_core.processes.watchdog import watched
 
 _USERS = "_lowtide_user_"  # begins the name of each private package
-_NEVER_BESIDE = sys.stdlib_module_names | {"numpy", "torch", "device_agent", "lowtide", "__main__"}
-_NEVER_BESIDE |= {f"lowtide_{part}" for part in ("broker", "coordinator", "core", "profiles")}
+_RESERVED = sys.stdlib_module_names | {"numpy", "torch", "device_agent", "lowtide", "__main__"}
+_RESERVED |= {f"lowtide_{part}" for part in ("broker", "coordinator", "core", "profiles")}
 
 
 def is_users_module(name: str) -> bool:
     return name.startswith(_USERS)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a top-level module of that name is Python's or one that Lowtide stands on, and so never a user's."""
+    return name in _RESERVED
 
 
 def forget_files(package: str = _USERS) -> None:
@@ -142,7 +147,7 @@ def _source_of(place: Path) -> Path | None:
 
 def _is_beside(name: str, entry: Path) -> bool:
     """As in Python, a folder with no `__init__.py` gives way to an installed module."""
-    if name in _NEVER_BESIDE or not name:
+    if is_reserved(name) or not name:
         return False
     place = entry.parent / name
     if _source_of(place) is not None:

@@ -44,7 +44,10 @@ def object_folder() -> Iterator[Path]:
     except OSError as error:
         raise Refused(f"{root} cannot be written to: {error.strerror}. Set LOWTIDE_CACHE to another folder.") from error
     with temporary as name, locked(Path(name, _LOCK), ""):
-        yield Path(name)
+        try:
+            yield Path(name)
+        finally:
+            shared_object.cache_clear()
 
 
 def stored_file(reference: str) -> Path:
@@ -58,6 +61,11 @@ def stored_file(reference: str) -> Path:
     return max(found, key=found.__getitem__)
 
 
+def stored_table(name: str) -> Path | None:
+    """The CSV file of a DataFrame that was given as a data set. None for any other name."""
+    return path if is_object_reference(name) and (path := stored_file(name)).suffix == ".csv" else None
+
+
 def load_object(reference: str) -> object:
     """A new copy at each call, with its own globals."""
     path, name = stored_file(reference), reference.partition("@")[0]
@@ -65,4 +73,4 @@ def load_object(reference: str) -> object:
         return pickle.load(file)
 
 
-shared_object = functools.lru_cache(maxsize=8)(load_object)
+shared_object = functools.cache(load_object)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -73,6 +74,8 @@ def follow_parent(watchdog: Watchdog) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)  # that of the parent's event loop
     WATCHDOG.pipe, WATCHDOG.timeout_s = watchdog.pipe, watchdog.timeout_s
+    if isinstance(sys.stdout, io.TextIOWrapper):  # what users' code prints must not wait in a process that is killed
+        sys.stdout.reconfigure(line_buffering=True)
     parent = multiprocessing.parent_process()
     assert parent is not None
     if sys.platform == "linux":  # the thread below cannot run while a stuck call holds the interpreter's lock

@@ -23,6 +23,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.exits import exit_at_once
 from lowtide_core.plugins import forget_files
+from lowtide_core.plugins.objects import shared_object
 from lowtide_core.processes.children import Context, follow_parent, how_it_ended, process_context, starting_children
 from lowtide_core.processes.watchdog import Call, Heartbeat, Watchdog
 
@@ -32,7 +33,10 @@ _GOODBYE_S = 5.0
 
 
 class Listener(Protocol):
-    """An object of the parent's, whose methods the child may call. They return nothing."""
+    """An object of the parent's, whose methods the child may call. They return nothing.
+
+    The child waits for those that are named as `awaited`, and if one of them raises Failed, so does the child's call.
+    """
 
     def notice(self, text: str) -> None: ...
 
@@ -62,14 +66,14 @@ class _Stall:
 class Supervised(Generic[T]):
     """`call(listener)` in a child process. Call `poll` until it is true, then `result`, and `close` in any case."""
 
-    def __init__(self, call: Callable[[L], T], listener: L, context: Context) -> None:
-        self._listener = listener
-        self._messages, messages = context.Pipe(duplex=False)
+    def __init__(self, call: Callable[[L], T], listener: L, context: Context, awaited: Collection[str] = ()) -> None:
+        self._listener, self._awaited = listener, awaited
+        self._messages, messages = context.Pipe(duplex=bool(awaited))
         self._heartbeats, heartbeats = context.Pipe(duplex=False)  # from the child's own children too
         self._stalls: dict[tuple[int, int], _Stall] = {}
         self._outcome: _Outcome | None = None
         self._polled_at = time.monotonic()
-        self._process = context.Process(target=_serve, args=(call, messages, Watchdog(heartbeats)))
+        self._process = context.Process(target=_serve, args=(call, messages, awaited, Watchdog(heartbeats)))
         try:
             with messages, heartbeats, starting_children(context):
                 self._process.start()
@@ -98,7 +102,7 @@ class Supervised(Generic[T]):
                 self._outcome = message
                 self._process.join(_GOODBYE_S)
                 return True
-            getattr(self._listener, message[0])(*message[1])
+            self._pass_on(*message)
         if crash := self._stalled() if alive else self._died():
             self._outcome = _Outcome(error=crash)
             crash.in_users_code = bool(self._stalls)
@@ -125,6 +129,18 @@ class Supervised(Generic[T]):
         self._messages.close()
         self._heartbeats.close()
 
+    def _pass_on(self, method: str, arguments: tuple[object, ...]) -> None:
+        if method not in self._awaited:
+            getattr(self._listener, method)(*arguments)
+            return
+        failure = None
+        try:
+            getattr(self._listener, method)(*arguments)
+        except Failed as error:
+            failure = str(error)
+        with contextlib.suppress(OSError):  # it has died, which the next poll reports
+            self._messages.send(failure)
+
     def _stalled(self) -> Crashed | None:
         for stall in self._stalls.values():
             what, timeout_s = stall.call
@@ -147,9 +163,9 @@ class Supervised(Generic[T]):
         return Crashed(f"The process {how}.")
 
 
-def supervise(call: Callable[[L], T], listener: L, context: Context | None = None) -> T:
+def supervise(call: Callable[[L], T], listener: L, context: Context | None = None, awaited: Collection[str] = ()) -> T:
     """Returns or raises what `call(listener)` does in a child process. Raises Crashed if that dies or stalls."""
-    child = Supervised(call, listener, context or process_context())
+    child = Supervised(call, listener, context or process_context(), awaited)
     try:
         while not child.poll():
             Supervised.wait_for_any([child])
@@ -167,8 +183,8 @@ def _receive(pipe: "Connection[Any, Any]") -> Any:
 class _Relay:
     """Stands in for the listener in the child."""
 
-    def __init__(self, pipe: "Connection[Any, Any]") -> None:
-        self._pipe, self._lock = pipe, threading.Lock()
+    def __init__(self, pipe: "Connection[Any, Any]", awaited: Collection[str]) -> None:
+        self._pipe, self._awaited, self._lock = pipe, awaited, threading.Lock()
 
     def __getattr__(self, method: str) -> Callable[..., None]:
         return functools.partial(self._send, method)
@@ -176,9 +192,13 @@ class _Relay:
     def _send(self, method: str, *arguments: object) -> None:
         with self._lock:
             self._pipe.send((method, arguments))
+            if method in self._awaited and (failure := self._pipe.recv()) is not None:
+                raise Failed(failure)
 
 
-def _serve(call: Callable[[Any], object], messages: "Connection[Any, Any]", watchdog: Watchdog) -> None:
+def _serve(
+    call: Callable[[Any], object], messages: "Connection[Any, Any]", awaited: Collection[str], watchdog: Watchdog
+) -> None:
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a signal to the whole group comes again from the parent
         raise KeyboardInterrupt
@@ -186,11 +206,12 @@ def _serve(call: Callable[[Any], object], messages: "Connection[Any, Any]", watc
     follow_parent(watchdog)
     atexit._clear()  # those are the parent's
     forget_files()
+    shared_object.cache_clear()
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
     try:
         signal.signal(signal.SIGTERM, interrupt)
-        outcome = _Outcome(call(_Relay(messages)))
+        outcome = _Outcome(call(_Relay(messages, awaited)))
     except BaseException as error:
         outcome = _Outcome(error=_portable(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -45,23 +45,13 @@ def test_a_replay_without_training_has_carbon_but_no_model(tmp_path, monkeypatch
         result.weights()
 
 
-def test_code_in_a_setting_is_refused_with_the_way_to_name_it():
-    def mine(fleet):
-        return []
-
-    with pytest.raises(lowtide.Refused, match=r"FILE\.py:mine"):
-        lowtide.replay(settings={"selection.strategy": mine})
-    with pytest.raises(lowtide.Refused, match=r"FILE\.py:mine"):
-        lowtide.compare(vary={"selection.strategy": ["random", mine]})
-
-
 @pytest.mark.parametrize("function", [lowtide.replay, lowtide.compare])
 @pytest.mark.parametrize(
     ("arguments", "cure"),
     [
-        ({"experiment": TINY}, "settings="),
+        ({"experiment": 5}, "file or name"),
         ({"settings": ["rounds=1"]}, "a dict"),
-        ({"progress": print}, "True or False"),
+        ({"progress": lambda: None}, "progress"),
     ],
 )
 def test_an_argument_of_the_wrong_kind_is_refused_with_the_cure(function, arguments, cure):

@@ -89,6 +89,7 @@ class RunFolder:
                 test, _ = model.evaluate(self.store.progress().round - 1)
                 if "accuracy" in test:
                     self.store.set_value("model_accuracy", test["accuracy"])
+            self.resolved.workload.save_extras(model.output, self.path)
             self._keep_for_rebuilding()
         self._export()
         summary = dataclasses.replace(summarise(self.store), status="finished")
@@ -194,10 +195,11 @@ def open_folder(path: Path, resolved: ResolvedExperiment) -> Iterator[RunFolder 
         ) from error
 
 
-def is_finished(path: Path) -> bool:
+def is_finished(path: Path, rounds: int = 0) -> bool:
+    """Whether the run there has finished, and was to have at least that many rounds."""
     try:
         with Record.open(path) as record:
-            return bool(record.value("exported"))
+            return bool(record.value("exported")) and record.description().experiment["rounds"] >= rounds
     except Refused:
         return False
 

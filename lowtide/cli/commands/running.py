@@ -9,16 +9,19 @@ from device_agent.commands.options import JsonOption
 from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption, WorkersOption
 from lowtide_core.runtime.policy import DRY_RUN, REPLAY, RUN, RunPolicy
 
+TensorBoardOption = Annotated[bool, typer.Option("--tensorboard", help="Write TensorBoard's files into the folder.")]
+
 
 def run(
     experiment: ExperimentArgument = None,
     settings: SetOption = None,
     out: OutOption = None,
     workers: WorkersOption = None,
+    tensorboard: TensorBoardOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run a broker, the coordinator and the agents here, over real MQTT."""
-    _run(RUN, experiment, settings, out, workers, as_json)
+    _run(RUN, experiment, settings, out, workers, tensorboard, as_json)
 
 
 def replay(
@@ -27,10 +30,11 @@ def replay(
     out: OutOption = None,
     workers: WorkersOption = None,
     no_train: Annotated[bool, typer.Option("--no-train", help="Give the schedule and the carbon alone.")] = False,
+    tensorboard: TensorBoardOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run the same on a virtual clock, from recorded device profiles."""
-    _run(DRY_RUN if no_train else REPLAY, experiment, settings, out, workers, as_json)
+    _run(DRY_RUN if no_train else REPLAY, experiment, settings, out, workers, tensorboard, as_json)
 
 
 def _run(
@@ -39,6 +43,7 @@ def _run(
     settings: SetOption,
     out: Path | None,
     workers: int | None,
+    tensorboard: bool,
     as_json: bool,
 ) -> None:
     from lowtide.cli.display import conclude
@@ -47,8 +52,8 @@ def _run(
     from lowtide.runner.runs import default_folder
     from lowtide.runner.supervised import run_supervised
 
-    experiment = load_experiment(source, parse_settings(settings or ()))
+    experiment = load_experiment(source, parse_settings(settings or ()), out or Path("runs"))
     out = out or default_folder(Path("runs"), source, experiment, policy)
     with RunDisplay.shown() as observer:
-        summary = run_supervised(experiment, policy, out, observer, workers)
+        summary = run_supervised(experiment, policy, out, observer, workers, tensorboard=tensorboard)
     conclude(summary, out, as_json=as_json)

@@ -24,6 +24,7 @@ def trainings(folder):
         ("replay", STATEFUL),
         ("replay", SMALL | {"mode": "cfa", "selection.strategy": "ca-fcs"}),
         ("replay", SMALL | {"mode": "centralized"}),
+        ("run", STATEFUL),
         ("dry-run", SMALL),
     ],
 )
