@@ -13,7 +13,7 @@ from lowtide_core.grid.signal import Uncovered
 
 _ROUNDS, _SERVER = "/rounds", "/server"  # no device has such a name
 _REST = ("idle", "sleep")
-_BEYOND = "for the part of the run's span that its other rows leave out"
+CLOSING_NOTE = "for the part of the run's span that its other rows leave out"
 _LEAST_TRANSFERS_S = 1.0  # assumed: to connect, and to be given a task
 
 
@@ -76,7 +76,7 @@ class RestCounter:
                 rows = [replace(row, detail=f"{name.removeprefix('/')}, unmetered")]
                 rows += overheads(rows[:1], "", self._resolved.link, power) if power else ()
             for row in rows:
-                yield replace(row, boundary="wall", note="; ".join(filter(None, (row.note, _BEYOND))))
+                yield replace(row, boundary="wall", note="; ".join(filter(None, (row.note, CLOSING_NOTE))))
 
     def _count(self, name: str, seconds: float, joules: float) -> None:
         before = self._progress.rest_counted.get(name, (0.0, 0.0))

@@ -3,7 +3,7 @@ import json
 import sqlite3
 from pathlib import Path
 
-from lowtide_coordinator.accounting.rest import _BEYOND
+from lowtide_coordinator.accounting.rest import CLOSING_NOTE
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.migration import TABLES
 from lowtide_coordinator.storage.progress import Changes, Progress
@@ -99,7 +99,7 @@ class Store(Record):
                     device, participation="joining", estimates=None, result=None, until=0, lease_s=0.0
                 )
             self._write_pending(with_devices=True)
-            database.execute("DELETE FROM ledger WHERE instr(note, ?)", (_BEYOND,))
+            database.execute("DELETE FROM ledger WHERE instr(note, ?)", (CLOSING_NOTE,))
             database.execute("DELETE FROM properties WHERE key IN ('exported', 'hindsight')")
             database.executemany("REPLACE INTO properties VALUES (?, ?)", values.items())
 

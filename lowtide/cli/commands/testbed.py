@@ -12,6 +12,7 @@ import typer
 
 from device_agent.commands.options import HostOption, JsonOption, option
 from lowtide.cli.commands import LINKS, ExperimentArgument, OutOption, SetOption
+from lowtide.cli.commands.running import TensorBoardOption
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.exits import say
 
@@ -136,6 +137,7 @@ def coordinator(
     settings: SetOption = None,
     out: OutOption = None,
     host: HostOption = None,
+    tensorboard: TensorBoardOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run an experiment on the enrolled devices. The same command resumes it after any stop."""
@@ -147,7 +149,8 @@ def coordinator(
 
     opened = Testbed.open(testbed)
     with RunDisplay.shown() as observer:
-        summary, folder = run_on_testbed(opened, experiment, parse_settings(settings or ()), out, observer, host)
+        given = parse_settings(settings or ())
+        summary, folder = run_on_testbed(opened, experiment, given, out, observer, host, tensorboard=tensorboard)
     conclude(summary, folder, as_json=as_json)
 
 
