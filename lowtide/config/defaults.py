@@ -8,8 +8,17 @@ from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.selection import Selection
 from lowtide_coordinator.modes.base import MODES
 from lowtide_coordinator.selection.base import load_strategy
+from lowtide_core import hub
 from lowtide_core.errors import Refused
+from lowtide_core.learning.settings import Training
 from lowtide_core.settings import TomlTable, merged, parse_table
+
+# Near torch's own defaults. Any other optimiser of torch.optim is a relative of Adam.
+_RATES = {"sgd": Training.learning_rate, "adadelta": 1.0, "lbfgs": 1.0}
+_RATES |= dict.fromkeys(("adagrad", "adafactor", "asgd", "rprop"), 0.01)
+_ADAM_RATE = 0.001
+_REGRESSION_RATE = 0.01  # of SGD: at 0.1, a squared error is close to diverging
+_LORA_SHARE, _FINE_TUNING_SHARE = 0.5, 0.05  # of the rate for a new model
 
 
 def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
@@ -23,6 +32,7 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     if not isinstance(given := table.get("selection", {}), dict):
         return parse_table(table, Experiment)  # which refuses it
 
+    table = merged({"training": _training(rest, table.get("training", {}))}, table)
     size = rest.fleet.devices
     half = max(1, size // 2)  # the fair strategies let no device train twice running
     sized = {"per_round": max(size // 10, min(Selection.per_round, half))}
@@ -47,6 +57,29 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
             note = f"The defaults cannot work with {size} device(s) and {rounds} round(s), so the run has {changes}."
             return replace(experiment, notes=(*experiment.notes, note)) if changes else experiment
     return usual
+
+
+def _training(plain: Experiment, given: TomlTable) -> TomlTable:
+    """A learning rate that suits the optimiser, the model and the task."""
+    if "learning_rate" in given or plain.workload.name:
+        return {}
+    training, pretrained = plain.training, hub.is_pretrained(plain.model.name)
+    wants_sgd = training.momentum or training.optimizer_args or plain.algorithm.name in ("scaffold", "fednova")
+    optimizer = "adam" if pretrained and not wants_sgd and "optimizer" not in given else training.optimizer
+    rate = _RATES.get(optimizer.lower(), _ADAM_RATE)
+    if training.is_lbfgs:  # without a line search, its full steps diverge
+        return {"learning_rate": rate, "optimizer_args": {"line_search_fn": "strong_wolfe"}}
+    regression_rate = _REGRESSION_RATE if optimizer.lower() == "sgd" else rate
+    if pretrained:
+        share = _LORA_SHARE if plain.model.lora else _FINE_TUNING_SHARE
+        return {"optimizer": optimizer, "learning_rate": regression_rate * share}
+    if (plain.data.task or training.implied_task) == "regression":
+        return {"learning_rate": regression_rate}
+    if optimizer == "adam" and not training.optimizer_args:
+        rate = Training.learning_rate  # results with plain Adam must repeat from one release to the next
+    if plain.data.is_built_in or plain.data.task or rate == regression_rate:
+        return {"learning_rate": rate}
+    return {"learning_rate": rate, "regression_learning_rate": regression_rate}  # only the data can tell
 
 
 def _with_recipe(table: TomlTable) -> Experiment:

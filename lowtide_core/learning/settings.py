@@ -83,11 +83,13 @@ class Training:
     warmup_rounds: int = 0
     loss: CodeOrName | None = None  # default: mse for a regression, and else cross-entropy
     metrics: tuple[CodeOrName, ...] = ()
+    regression_learning_rate: float | None = None  # replaces `learning_rate` if the data proves to be a regression
 
     def __post_init__(self) -> None:
         require(self.epochs >= 1, "epochs must be at least 1.")
         require(self.batch_size >= 1, "batch_size must be at least 1.")
         require(self.learning_rate > 0, "learning_rate must be above 0.")
+        require(self.regression_learning_rate is None or self.regression_learning_rate > 0, "a rate must be above 0.")
         require(0 <= self.momentum < 1, "momentum must be at least 0 and below 1.")
         require(
             self.optimizer.lower() in ("sgd", "rmsprop", "muon") or not self.momentum,
@@ -143,6 +145,10 @@ class Training:
     def is_sgd(self) -> bool:
         """With momentum at most, so that each step's length is known."""
         return self.optimizer.lower() == "sgd" and not self.optimizer_args
+
+    def for_task(self, task: Task | None) -> "Training":
+        rate = self.regression_learning_rate if task == "regression" else None
+        return replace(self, learning_rate=rate or self.learning_rate, regression_learning_rate=None)
 
     def why_no_steps(self) -> str:
         if self.optimizer.lower() != "sgd":

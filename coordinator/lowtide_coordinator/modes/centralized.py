@@ -115,7 +115,10 @@ class Centralized(SynchronousMode):
         return MAX_PAYLOAD_BYTES if unforeseen else self._data_bytes(result.samples)
 
     def _data_bytes(self, samples: int) -> int:
-        values = samples * (math.prod(self.resolved.workload.spec.shape) + 1)
+        spec, data = self.resolved.workload.spec, self.resolved.workload.config.data
+        inputs = sum(math.prod(each.shape) for each in data.info(spec.shape, spec.classes).inputs)
+        labels = spec.classes if data.task == "regression" else inputs if data.task == "tokens" else 1
+        values = samples * (inputs + labels)
         return min(MAX_PAYLOAD_BYTES, _HEADER_BYTES + _WIDEST_VALUE_BYTES * values)
 
 

@@ -43,6 +43,11 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
 
     @classmethod
     def build(cls, config: TaskConfig, policy: RunPolicy) -> Self:
+        training = config.training
+        require(
+            not (training.loss or training.metrics or training.is_lbfgs),
+            "Q-learning has its own loss and metrics, and cannot use L-BFGS. Remove those keys from [training].",
+        )
         settings = config.reinforcement
         require(
             config.data == Data(validation=config.data.validation),

@@ -48,7 +48,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             task=config.training.implied_task,
             scale_targets=stock or not own_name(config.loss),  # a user's model and loss may agree on any outputs
         )
-        config = replace(config, data=data)
+        config = replace(config, data=data, training=config.training.for_task(data.task))
         config.check_task()
         parts = Partitions(data, config.devices, config.seed)
         info, samples = parts.info(load=policy.trains), parts.partition_size(load=policy.trains)

@@ -1,35 +1,16 @@
 """The loss of a supervised task."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
 
 from lowtide_core.data.examples import IGNORED, Scale, Task
 from lowtide_core.errors import refusing_failure, require
 from lowtide_core.learning.backends.torch.module import HALF
+from lowtide_core.learning.backends.torch.training.own_functions import OwnFunction, load_own, shapes_hint
 from lowtide_core.learning.settings import TaskConfig, own_name
-from lowtide_core.plugins import Registry, is_users_module
-
-OwnFunction = Callable[[torch.Tensor, torch.Tensor], Any]
-
-
-def load_own(kind: str, reference: str, config: TaskConfig) -> OwnFunction:
-    """A user's loss or metric: a function, a module, or a class that takes no arguments."""
-    found = Registry[Any](kind, "", kind, f"lowtide.{kind}").load(reference)
-    if config.own_files:  # its NAME came over the network, and must not reach whatever the file has imported
-        require(
-            isinstance(found, nn.Module) or is_users_module(getattr(found, "__module__", None) or ""),
-            f"The {kind} {reference} must be defined in that file, not imported into it.",
-        )
-    with refusing_failure(f"The {kind} {reference} could not be made", "A class is called with no arguments."):
-        function: OwnFunction = found() if isinstance(found, type) else found
-    require(callable(function), f"The {kind} {reference} must be a function of (outputs, targets).")
-    return function
 
 
 def cross_entropies(scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -45,13 +26,13 @@ class Loss:
     name: str = "cross-entropy"
     own: OwnFunction | None = None
     scale: Scale | None = None
+    device: torch.device | None = None
 
     @classmethod
     def of(cls, config: TaskConfig, device: torch.device) -> "Loss":
         name = config.loss
         own = load_own("loss", name, config) if own_name(name) else None
-        own = own.to(device) if isinstance(own, nn.Module) else own
-        return cls(config.data.task or "classification", own_name(name) or name, own, config.data.target_scale)
+        return cls(config.data.task or "classification", own_name(name) or name, own, config.data.target_scale, device)
 
     @property
     def is_plain(self) -> bool:
@@ -99,8 +80,7 @@ class Loss:
         """
         if self.own is None or self.scale is None:
             return 1.0
-        device = next(iter(self.own.buffers()), torch.zeros(0)).device if isinstance(self.own, nn.Module) else None
-        labels = torch.tensor([[1.0], [-1.0]], device=device).expand(2, len(self.scale.std))
+        labels = torch.tensor([[1.0], [-1.0]], device=self.device).expand(2, len(self.scale.std))
         with torch.no_grad():
             missed, hit = (self._own(*self.restored(scores, labels)) for scores in (0 * labels, labels))
         return gap if 0 < (gap := float(missed - hit)) < torch.inf else 1.0
@@ -112,7 +92,3 @@ class Loss:
         require(isinstance(value, torch.Tensor), f"The loss {self.name} must return a torch tensor.")
         mean: torch.Tensor = value.mean()
         return mean
-
-
-def shapes_hint(scores: torch.Tensor, labels: torch.Tensor) -> str:
-    return f"It was called with outputs of shape {tuple(scores.shape)} and targets of shape {tuple(labels.shape)}."

@@ -10,13 +10,8 @@ from numpy.typing import NDArray
 
 from lowtide_core.data.examples import IGNORED
 from lowtide_core.errors import refusing_failure
-from lowtide_core.learning.backends.torch.training.losses import (
-    Loss,
-    OwnFunction,
-    cross_entropies,
-    load_own,
-    shapes_hint,
-)
+from lowtide_core.learning.backends.torch.training.losses import Loss, cross_entropies
+from lowtide_core.learning.backends.torch.training.own_functions import OwnFunction, load_own, shapes_hint
 from lowtide_core.learning.settings import TaskConfig, own_name
 from lowtide_core.learning.workloads.base import FINAL_LOSS
 from lowtide_core.learning.workloads.interface import Metrics
