@@ -9,6 +9,7 @@ from lowtide_coordinator.config.selection import Selection
 from lowtide_coordinator.modes.base import MODES
 from lowtide_coordinator.selection.base import load_strategy
 from lowtide_core import hub
+from lowtide_core.data.location import count_devices
 from lowtide_core.errors import Refused
 from lowtide_core.learning.settings import Training
 from lowtide_core.settings import TomlTable, merged, parse_table
@@ -29,6 +30,9 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     """
     table = merged({"fleet": {"devices": devices}} if devices else {}, table)
     rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
+    if not rest.workload.name and (files := count_devices(rest.data)):
+        table = merged({"data": {"partition": "local"}, "fleet": {"devices": files}}, table)
+        rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
     if not isinstance(given := table.get("selection", {}), dict):
         return parse_table(table, Experiment)  # which refuses it
 

@@ -231,6 +231,7 @@ class OwnFiles:
     demand_response: str | None = None  # a schedule of reductions, likewise
     workload: str | None = None  # FILE.py:NAME, or an entry point
     algorithm: str | None = None  # likewise
+    tokenizer: str | None = None  # hf:NAME or a folder, where the run's is not its model's
 
 
 @dataclass(frozen=True)
@@ -285,7 +286,8 @@ class TaskConfig:
         name = self.model.name if self.model.name in MODELS.built_in() else CUSTOM
         model = replace(self.model, name=name, start_from=None)
         workload = replace(self.workload, name=self.workload.name and CUSTOM)
-        data, reinforcement = self.data.public(), self.reinforcement.public()
+        data = replace(self.data, tokenizer=None) if self.data.tokenizer == self.model.name else self.data
+        data, reinforcement = data.public(), self.reinforcement.public()
         config = replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
         return config._with_functions_in(CUSTOM)
 
@@ -300,8 +302,10 @@ class TaskConfig:
                 own.model, "The run trains a model of its own. Start the agent with --model FILE.py:NAME, or hf:NAME."
             )
             model = replace(model, name=str(own.model))
-            if data.tokenizer == CUSTOM and hub.is_pretrained(model.name):
-                data = replace(data, tokenizer=model.name)
+        if data.tokenizer == CUSTOM:
+            data = replace(data, tokenizer=own.tokenizer or CUSTOM)
+        elif data.tokenizer is None and hub.is_pretrained(model.name):
+            data = replace(data, tokenizer=model.name)
         if needed := [own_name(name) for name in (config.loss, *config.training.metrics) if own_name(name)]:
             require(
                 own.model and is_file_reference(own.model),

@@ -27,9 +27,13 @@ class Cut:
     generator_bytes: int = 0  # where both halves draw random numbers, the generator goes to and fro
     label_values: int = 1  # for each sample: a regression's targets, or a sequence's labels
 
+    @property
+    def sample_bytes(self) -> int:
+        return 4 * (math.prod(self.shape) + self.label_values)
+
     def up_bytes(self, samples: int) -> int:
         """One batch's activations and labels."""
-        return 0 if self.last else 4 * samples * (math.prod(self.shape) + self.label_values) + self.generator_bytes
+        return 0 if self.last else samples * self.sample_bytes + self.generator_bytes
 
     def down_bytes(self, samples: int) -> int:
         """One batch's gradients. A head with nothing to train needs none."""

@@ -46,7 +46,8 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             as_images=stock,
             tokenizer=name if hub.is_pretrained(name) else None,
             task=config.training.implied_task,
-            scale_targets=stock or not own_name(config.loss),  # a user's model and loss may agree on any outputs
+            # A user's model and loss may agree on any outputs, and from_pretrained would not know of a scale.
+            scale_targets=not hub.is_pretrained(name) and (stock or not own_name(config.loss)),
         )
         config = replace(config, data=data, training=config.training.for_task(data.task))
         config.check_task()
@@ -219,7 +220,9 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         from lowtide_core.learning.backends.torch.training.losses import Loss
 
         with self._loaded(model, context.round, context.device) as loaded:
-            metrics = trainer.train(loaded, examples, training, Loss.of(self.config, loaded.device), context)
+            metrics = trainer.train(
+                loaded, examples, training, Loss.of(self._config_for(examples), loaded.device), context
+            )
             return Update(loaded.tensors(), len(examples), metrics)
 
     def _score(self, model: Tensors, examples: Examples | None, context: Context) -> Metrics:
@@ -228,7 +231,13 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         if not examples:
             return {}
         with self._loaded(model, context.round, context.device or 0) as loaded:
-            return trainer.evaluate(loaded, examples, self.config)
+            return trainer.evaluate(loaded, examples, self._config_for(examples))
+
+    def _config_for(self, examples: Examples) -> TaskConfig:
+        """Where the coordinator has no tables, each device standardises its targets by statistics of its own."""
+        if examples.target_scale is None:
+            return self.config
+        return replace(self.config, data=replace(self.config.data, target_scale=examples.target_scale))
 
     def _checked(self, arrays: Tensors, stage: int) -> Examples:
         return Examples.from_wire(arrays, self.config.data.info(self.spec.shape, self.spec.classes), stage)

@@ -29,6 +29,8 @@ from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.coroutines import Coroutine
 
 NO_CUT_COMPLIES = "no-cut-complies"
+_OF_THE_CUT = {protocol.CUT, protocol.COMPLIES, protocol.SIGNAL}
+_OF_THE_CUT |= {protocol.CARBON_CUT_IDLE_BILLED, protocol.CARBON_CUT_IDLE_FREE}
 _SIGNAL_COLUMNS = {"renewable": "production_watts", "demand-response": "reduction"}
 
 
@@ -79,9 +81,7 @@ class SplitLearning(DeepSleepAveraging):
     def conclude(
         self, round: Round, specs: Mapping[int, TaskSpec], results: Mapping[int, TaskResult]
     ) -> Coroutine[Outcome]:
-        # Half a model cannot be scored on a device's held-out examples, in place of a test set.
-        scored = {index: r if self._cut_of(r).last else replace(r, accuracy=None) for index, r in results.items()}
-        outcome = yield from super().conclude(round, specs, scored)
+        outcome = yield from super().conclude(round, specs, results)
         self._server.close_round()
         devices = self.context.devices
         failing = [devices[i].name for i, r in results.items() if not dict(r.metrics).get(protocol.COMPLIES, 1)]
@@ -89,6 +89,11 @@ class SplitLearning(DeepSleepAveraging):
         text += f"which took the cut of least energy: {', '.join(failing[:10])}"
         metrics = self._metrics(round.number, list(results.values()), len(failing)) if results else {}
         return replace(outcome, metrics=metrics, warnings={NO_CUT_COMPLIES: text} if failing else {})
+
+    def reported_scores(self, result: TaskResult) -> Metrics:
+        """Half a model cannot be scored on a device's held-out examples, in place of a test set."""
+        scores = super().reported_scores(result) if self._cut_of(result).last else {}
+        return {name: value for name, value in scores.items() if name not in _OF_THE_CUT}
 
     def transfers(self, round: Round) -> list[Transfer]:
         codec, transfers = self.resolved.codec, []

@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 
 from lowtide_coordinator.modes.base import ServerContext
@@ -111,7 +110,7 @@ class TailServer:
         return (yield from compute(lambda: attempt.tail.step(batch, samples), seconds=attempt.batch_s))
 
     def _samples_in(self, cut: Cut, size: int) -> int:
-        samples, rest = divmod(size - cut.generator_bytes, 4 * (math.prod(cut.shape) + 1))
+        samples, rest = divmod(size - cut.generator_bytes, cut.sample_bytes)
         if rest or not 1 <= samples <= self._resolved.experiment.training.batch_size + 1:
             raise Malformed(f"{size} bytes are not a batch at cut {cut.number}")
         return samples

@@ -45,7 +45,11 @@ def _unfused() -> Iterator[None]:
 class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sums the multiply-accumulates of the operators that run while it is entered."""
 
-    macs = 0
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.macs = 0
+        # Such a module does the same work whatever its values, so its products need not be computed to be counted.
+        self._shapes_only = getattr(module, "work_follows_shapes", False)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -57,8 +61,12 @@ class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
             with self:
                 if (output := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return output
-        output = func(*args, **kwargs)
-        self.macs += _macs(func.overloadpacket.__name__.removesuffix("_"), args, output)
+        name = func.overloadpacket.__name__
+        if self._shapes_only and name in ("mm", "addmm"):
+            output = args[-1].new_zeros(len(args[-2]), args[-1].shape[1])
+        else:
+            output = func(*args, **kwargs)
+        self.macs += _macs(name.removesuffix("_"), args, output)
         return output
 
 
@@ -85,7 +93,7 @@ def _convolution_macs(fed: torch.Tensor, weight: torch.Tensor, output: torch.Ten
 
 def count_forward(module: nn.Module, inputs: Any) -> tuple[Any, int]:
     """The module's output, and the whole batch's multiply-accumulates. Callers hold `exclusive`."""
-    counter = _Counter()  # type: ignore[no-untyped-call]
+    counter = _Counter(module)
     with _unfused(), counter:
         return call(module, inputs), counter.macs
 
@@ -133,7 +141,7 @@ def _count_both_ways(module: nn.Module, inputs: Any) -> tuple[Any, int, int]:
     with torch.enable_grad():
         output, forward = count_forward(module, inputs)
     ends = [leaf for leaf in tree_leaves(logits_of(output)) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    counter = _Counter()  # type: ignore[no-untyped-call]
+    counter = _Counter(module)
     if ends:
         with torch.enable_grad(), _unfused(), counter:
             # A scalar, because torch imports sympy to check the shape of a gradient that it is given.

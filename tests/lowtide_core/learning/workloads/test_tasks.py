@@ -200,7 +200,7 @@ def test_a_name_from_the_network_cannot_reach_what_the_devices_file_imports(own)
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"training.loss": "mea"}, "Did you mean 'mae'"),
+        ({"training.loss": "maee"}, "Did you mean 'mae'"),
         ({"training.loss": "{own}:detached"}, "has no gradient"),
         ({"training.metrics": "{own}:missing"}, "defines no 'missing'"),
         ({"training.metrics": "accuracy"}, "regression, which has no accuracy"),
@@ -222,7 +222,7 @@ def test_models_take_arguments(amounts, own):
 @pytest.mark.parametrize("mode", ["fa-d", "centralized"])
 def test_a_float64_regression_is_learnt(amounts, own, tmp_path, mode):
     settings = {"mode": mode, "model.name": f"{own}:double", "training.learning_rate": 0.2, "rounds": 3}
-    assert run_tiny(tmp_path / "run", amounts | settings | {"training.epochs": 2})["metrics"]["mae"] < 0.01
+    assert run_tiny(tmp_path / "run", amounts | settings | {"training.epochs": 2}).metrics["mae"] < 0.01
 
 
 @pytest.mark.parametrize("task", ["regression", "tokens"])
@@ -235,7 +235,7 @@ def test_split_learning_gives_the_unsplit_model(amounts, own, tmp_path, rng, tas
     settings |= {"selection.strategy": "round-robin", "training.warmup_rounds": 2}
     whole = run_tiny(tmp_path / "whole", settings)
     split = run_tiny(tmp_path / "split", settings | {"mode": "split", "split.cut": 1})
-    assert split["model_sha256"] == whole["model_sha256"]
+    assert split.model_sha256 == whole.model_sha256
 
 
 def test_a_device_is_scored_on_test_examples_of_its_own_labels():
