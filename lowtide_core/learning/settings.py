@@ -37,7 +37,7 @@ _REGRESSION = frozenset({"mae", "mse", "rmse", "r2"})
 def own_name(reference: str) -> str:
     """The NAME of a user's loss or metric, given as FILE.py:NAME or, on the wire, custom:NAME. Else nothing."""
     source, _, name = reference.rpartition(":")
-    return name if source == CUSTOM or source.endswith(".py") else ""
+    return name if source == CUSTOM else split_reference(reference)[1] if is_file_reference(reference) else ""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.modes._synchronous import Outcome, SynchronousMode
@@ -14,6 +15,9 @@ from lowtide_core.limits import MAX_PAYLOAD_BYTES
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.messages import SEND_DATA, Task, TaskResult
 from lowtide_core.runtime.coroutines import Coroutine, compute
+
+if TYPE_CHECKING:
+    from lowtide_coordinator.config.resolved import ResolvedExperiment
 
 _HEADER_BYTES = 4096
 _WIDEST_VALUE_BYTES = 8
@@ -31,6 +35,11 @@ class Centralized(SynchronousMode):
         self._pool = self.resolved.workload.provide(PoolsData)
         self._collects = self.resolved.workload.optional(CollectsData) is not None  # devices then act on the model
         self._scales: dict[str, float] = {}  # of the uploads, by key
+
+    @classmethod
+    def settings(cls, resolved: "ResolvedExperiment") -> bytes:
+        resolved.workload.provide(PoolsData)
+        return b""
 
     def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
         end = min(self.resolved.config.rounds, first + self.resolved.config.horizon)
