@@ -55,7 +55,7 @@ class ConsensusDevice(DeviceMode):
         if (result := next((result for result in state.journal if result.round == task.round), None)) is None:
             require(not task.scheduled, "it skipped this round while the coordinator was down")
             return TaskOutput(0)
-        return TaskOutput(result.samples, result.all_metrics, extra=result.extra)
+        return TaskOutput(result.weight or result.samples, result.all_metrics, extra=result.extra)
 
     def run_offline(self, table: ScheduleTable, still_offline: Callable[[], bool]) -> Coroutine[None]:
         context, state, config = self.context, self._state, self.context.run.config
@@ -87,7 +87,7 @@ class ConsensusDevice(DeviceMode):
     def _send_served_model(self, round: int) -> Coroutine[TaskOutput]:
         served, codec = (yield from self.context.load_state(round + 1))["served"], self.context.codec.exact
         payload = yield from compute(lambda: Payload.of(codec.pack_model(served or self._initial(), 0)))
-        return TaskOutput(self.context.work_size.samples, payload=payload)
+        return TaskOutput(self.context.weight, payload=payload)
 
     def _step(self, task: Task, patience_s: float, *, offline: bool = False) -> Coroutine[None]:
         context, neighbours = self.context, records.unpack(task.settings, Neighbours)
@@ -117,12 +117,15 @@ class ConsensusDevice(DeviceMode):
         """To all at once. It ends when each has confirmed, or at the deadline."""
         context, machine, done, waiting = self.context, self.context.machine, Condition(), set(receivers)
         model = yield from compute(lambda: context.codec.pack_model(own, round, context.run.device_index + 1))
+        samples = math.ceil(context.weight)
+        weight = None if samples == context.weight else context.weight
 
         def deliver(receiver: str) -> Coroutine[None]:
             while machine.port.now < deadline:
                 try:
-                    samples = context.work_size.samples
-                    yield from machine.calls.call(receiver, SUBJECT, round, model, step=samples, deadline=deadline)
+                    yield from machine.calls.call(
+                        receiver, SUBJECT, round, model, step=samples, weight=weight, deadline=deadline
+                    )
                     break
                 except Declined:  # it may be starting up
                     yield from wait(None, machine.port.now + max(_RETRY_S, self._config.patience_s / 10))
@@ -161,13 +164,14 @@ class ConsensusDevice(DeviceMode):
             peers = yield from self._without_far(peers, state["own"])
 
         def mix() -> Tensors:
-            own = [] if neighbours.left_out and peers else [(state["own"], size.samples)]
-            return average(itertools.chain(own, ((self._model_of(peer), peer.samples) for peer in peers)))
+            own = [] if neighbours.left_out and peers else [(state["own"], context.weight)]
+            others = ((self._model_of(peer), peer.weight or peer.samples) for peer in peers)
+            return average(itertools.chain(own, others))
 
         mixed = yield from compute(mix)
         yield from context.collect(task, lambda: mixed, state)
         call = functools.partial(_train, context.workload, mixed, context.workload_context(task.round, state))
-        update, state["workload"] = yield from context.run_portable(call, task, "training", size)
+        update, state["workload"] = yield from context.run_training(call, task, lambda result: result[0].weight)
         # Local steps pull a model toward the device's own labels. So, as with a server, what is evaluated and
         # given to the user is the model after averaging.
         state["own"], state["served"] = update.tensors, mixed if peers else update.tensors

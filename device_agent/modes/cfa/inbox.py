@@ -20,6 +20,7 @@ class PeerModel:
     round: int
     sender: str
     samples: int
+    weight: float | None = None  # as in TaskResult
 
     @property
     def key(self) -> str:
@@ -43,9 +44,11 @@ class Inbox:
         context.kept_blobs.update(model.key for model in state.inbox)
 
     def receive(self, sender: str, request: Request, body: Coroutine[Blob]) -> Coroutine[None]:
-        context, state, model = self._context, self._state, PeerModel(request.round, sender, samples=request.step)
+        context, state = self._context, self._state
+        model = PeerModel(request.round, sender, request.step, request.weight)
         fits = request.payload is None or request.payload.size <= context.codec.model_bytes
         in_range = 0 < model.samples <= 10**9 and model.round < context.run.config.rounds
+        in_range &= model.weight is None or 0 < model.weight <= model.samples
         if not (request.subject == SUBJECT and fits and in_range):
             raise Declined("that is not a model of this run")
         self.discard(before=max(context.run.round, state.mixed + 1))
