@@ -174,9 +174,9 @@ def _scores(summary: Summary) -> Iterator[Headline]:
         yield Headline(f"{when} {score.name}", scores.shown_as(score)(value), "")
     if summary.model_score is not None and summary.model_score != summary.final_score:
         yield Headline("The saved model", show(summary.model_score), "that of one device, scored at the end")
-    if summary.spread and summary.spread.worst and (value := worst_device(summary)) is not None:
+    if summary.spread and summary.spread.worst and (worst := worst_device(summary)) is not None:
         detail = f"{summary.spread.worst.device or 'private'}; the median is {show(summary.spread.median)}"
-        yield Headline(f"Worst of {len(summary.spread.devices):,} devices", show(value), detail)
+        yield Headline(f"Worst of {len(summary.spread.devices):,} devices", show(worst), detail)
 
 
 def _totals(summary: Summary) -> list[Headline]:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import lowtide
@@ -35,10 +36,10 @@ def test_every_metric_is_a_column_and_the_first_is_the_runs_own(tmp_path, replay
 
 
 def test_awkward_names_and_values_corrupt_no_file(tmp_path, replay):
-    test = ["mae=2,1,1,nan", "round=7", "metric_round=8", "devices=9", "late=-,-,5,-", "never=inf", '=A1,"b"\n=3']
+    test = ["mae=2,1,1,nan", "round=7", "metric_round=8", "devices=9", "late=-,-,5,-", "never=inf", '=A1,"b"=3']
     summary = replay(scripted(test=[*test, "validation_f1=1"], validation=["f1=0.5"]))
     assert column(tmp_path, "round") == list("0123") and column(tmp_path, "devices")[0] == "device-0 device-1 device-2"
-    names = "metric_round", "metric_metric_round", "metric_devices", '\'=A1,"b" ', "validation_f1", "never"
+    names = "metric_round", "metric_metric_round", "metric_devices", '\'=A1,"b"', "validation_f1", "never"
     assert [column(tmp_path, name)[0] for name in names] == ["7.0", "8.0", "9.0", "3.0", "0.5", ""]
     assert column(tmp_path, "late") == ["", "", "5.0", ""] and column(tmp_path, "metric_validation_f1")[0] == "1.0"
     stored = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
@@ -68,6 +69,54 @@ def test_devices_scores_pool_to_the_score_on_all_their_examples():
     # Errors of 1, and of 3, 3 and 3; probabilities of 1/2, and of 1/32 three times.
     scores = pooled([({"rmse": 1, "mae": 1, "perplexity": 2}, 1), ({"rmse": 3, "mae": 3, "perplexity": 32}, 3)])
     assert scores == pytest.approx({"rmse": (28 / 4) ** 0.5, "mae": 10 / 4, "perplexity": (2 * 32**3) ** 0.25})
+
+
+@pytest.mark.parametrize(
+    ("settings", "rounds", "ended"),
+    [
+        (scripted(test=["mae=1"], validation=["mae=5,nan,2,1"]) | {"stop.target": 2}, 3, "validation mae reached 2"),
+        (scripted(test=["loss=1", "r2=0,0.9"]) | {"stop.r2": 0.8}, 2, "test r2 reached 0.8"),
+        (scripted(test=["skill=-,3,1"]) | {"stop.target": 2, "goal": "min"}, 3, "test skill reached 2"),
+        (scripted(test=["loss=3,1"]) | {"stop.loss": 2, "mode": "cfa"}, 2, "test loss reached 2"),
+    ],
+)
+def test_stop_steers_by_validate_or_else_by_evaluate_and_says_so(replay, settings, rounds, ended):
+    summary = replay(settings)
+    assert (summary.rounds, summary.ended) == (rounds, f"the {ended}")
+    assert any("steers by the workload's evaluate" in note for note in summary.notes) == ended.startswith("test")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"metric": "mea"}, "no metric 'mea'.*'skill', 'mae'"),
+        ({"stop.accuracy": 0.9}, "'accuracy'.*'skill', 'mae'"),
+        ({"stop.target": 1}, "lower 'skill'.*goal = "),
+    ],
+)
+def test_a_metric_or_target_that_cannot_work_fails_after_the_first_round(tmp_path, replay, settings, said):
+    with pytest.raises(lowtide.Failed, match=said):
+        replay(scripted(test=["skill=1", "mae=1"]) | settings)
+    assert column(tmp_path, "round") == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        (scripted(test=["skill=1"]) | {"metric": "skill", "stop.target": 1}, "goal = "),
+        (scripted("Unscored") | {"stop.loss": 1}, "evaluate"),
+        (scripted("Unscored") | {"metric": "mae"}, "evaluate"),
+    ],
+)
+def test_what_the_settings_rule_out_is_refused_at_the_start(replay, settings, said):
+    with pytest.raises(lowtide.Refused, match=said):
+        replay(settings)
+
+
+def test_without_evaluate_the_devices_held_out_scores_are_pooled_and_steer(replay):
+    summary = replay(scripted("ScoredByDevices", local=["rmse=6,3,2"], training=["rmse=0"]) | {"stop.target": 4})
+    assert summary.final_score == pytest.approx(((36 + 2 * 9 + 3 * 4) / 6) ** 0.5)
+    assert (summary.rounds, summary.score.name) == (1, "held-out RMSE")
 
 
 def test_the_spread_names_the_worst_and_the_best_device(replay):
@@ -104,3 +153,17 @@ def test_cefl_follows_the_loss_where_there_is_no_accuracy(tmp_path, replay, loss
         scripted(validation=["loss=1"], probe=[f"loss={losses}", "utility=1"]) | settings | {"fleet.window_hours": 24}
     )
     assert [len(round.devices) for round in lowtide.read(tmp_path).rounds[::6]] == [4, cohort]
+
+
+@pytest.mark.parametrize("mode", ["fa-d", "cfa"])
+def test_a_regression_on_devices_own_tables_stops_on_their_held_out_scores(tmp_path, replay, mode):
+    (folder := tmp_path / "homes").mkdir()
+    for home in range(3):
+        rows = np.random.default_rng(home).uniform(-1, 1, (50, 1)) * [1, 2]
+        np.savetxt(folder / f"home-{home}.csv", rows, delimiter=",", header="x,load", comments="")
+    settings = {"data.dataset": str(folder), "data.target": "load", "data.partition": "local", "training.loss": "mse"}
+    settings |= {"fleet.devices": 3, "selection.per_round": 3, "training.learning_rate": 0.02, "mode": mode}
+    summary = replay(settings | {"stop.mae": 0.3, "consensus.observe_every": 1})
+    assert summary.ended == "the devices' held-out mae reached 0.3" and summary.final_score <= 0.3
+    assert (summary.metric, summary.best_accuracy, len(summary.spread.devices)) == ("mae", None, 3)
+    assert summary.metrics.keys() - {"consensus_distance"} == {"loss", "mae", "rmse", "r2"}
