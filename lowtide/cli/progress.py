@@ -25,7 +25,9 @@ class _Display:
     """Notices and, on a terminal, a bar below them. It has no refresh thread, because its callers fork."""
 
     def __init__(self) -> None:
-        self._console = console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        # A notebook cannot redraw a bar without widgets, and would get a block of HTML for each line.
+        styled = functools.partial(Console, stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._console = console = styled(force_jupyter=False, force_terminal=False if Console().is_jupyter else None)
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
         plain = functools.partial(Progress, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         self._bar = plain(*columns, TimeRemainingColumn(), console=console, transient=True)

@@ -16,6 +16,7 @@ from lowtide.config.legacy import with_legacy_traces
 from lowtide.results import read
 from lowtide.runner.supervised import warm_context
 from lowtide_coordinator.storage.description import differences
+from lowtide_coordinator.storage.extension import extends
 from lowtide_coordinator.storage.folder import is_finished
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
 from lowtide_coordinator.storage.status import LOCK
@@ -143,7 +144,9 @@ def _check_cells(grid: Grid, policy: RunPolicy, out: Path, failed_before: set[st
             status.refused[point.folder] = explain(error)
             continue
         sound.add(setting)
-        if begun and wanted is not None and (changes := _changes(folder, wanted)):
+        if finished and wanted is not None and extends(folder, wanted):
+            finished = False
+        elif begun and wanted is not None and (changes := _changes(folder, wanted)):
             require(
                 point.folder in failed_before and not finished,
                 f"{folder} holds another experiment: {changes}. Choose another --out, or delete that cell.",
