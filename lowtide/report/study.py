@@ -94,9 +94,9 @@ class Study:
         return common_score(run.summary for run in self.runs)
 
     def target(self, variants: Iterable[Variant | Line]) -> Target | None:
-        """The score at which these are compared. A chosen value of the metric means nothing if there are several."""
-        chosen = self.chosen_target if self.score or (self.chosen_target and self.chosen_target.is_accuracy) else None
-        return find_target([[run.summary for run in variant.runs] for variant in variants], chosen)
+        """The score at which these are compared. A chosen one is the same for the whole study."""
+        variants = self.variants if self.chosen_target else variants
+        return find_target([[run.summary for run in variant.runs] for variant in variants], self.chosen_target)
 
     @property
     def key_columns(self) -> list[Column]:

@@ -142,9 +142,9 @@ class SynchronousMode(Mode):
         return replace(final, devices=tuple(by_device.items()), scoring=scoring)
 
     def _latest_scores(self, read: Callable[[TaskResult], Metrics]) -> dict[int, float]:
-        """The run's metric in each device's latest result, unless that was left out."""
+        """The run's metric in each device's latest committed result, unless that was left out."""
         keeper, left_out = self._keeper, self.context.model.left_out
-        results = {d.device_index: d.latest_training for d in self.context.devices if d.device_index not in left_out}
+        results = {d.device_index: d.latest for d in self.context.devices if d.device_index not in left_out}
         scores = {index: keeper.scores(read(result)) for index, result in results.items() if result}
         return {index: own[metric] for index, own in scores.items() if (metric := keeper.metric) and metric in own}
 

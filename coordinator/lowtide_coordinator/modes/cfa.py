@@ -16,7 +16,7 @@ from lowtide_core.learning import consensus
 from lowtide_core.learning.consensus import SKETCH_VALUES, ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import MeasuredUpdate, Norms
 from lowtide_core.learning.scores import TEST, VALIDATION, trains_with_held_out, under_prefix
-from lowtide_core.learning.workloads.base import FINAL_LOSS
+from lowtide_core.learning.workloads.base import FINAL_LOSS, LOCAL
 from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import SEND_MODEL, Task, TaskResult
@@ -67,7 +67,12 @@ class ConsensusAveraging(SynchronousMode):
     ) -> Coroutine[Outcome]:
         left_out = yield from compute(lambda: self.context.model.screen(self._updates(round.number)))
         latest = self._latest().values() if self._config.observes(round.number, self.resolved.config.rounds) else ()
-        test, validation = ([under_prefix(p, dict(r.metrics)) for r in latest] for p in (TEST, VALIDATION))
+        test, validation, local = (
+            [under_prefix(p, dict(r.metrics)) for r in latest] for p in (TEST, VALIDATION, LOCAL)
+        )
+        held_out = trains_with_held_out(self.resolved.workload.config)
+        if any(local) and not any(test):
+            test, held_out = local, True
         accuracies = [scores["accuracy"] for scores in test if "accuracy" in scores]
         metrics = {"accuracy_spread": pstdev(accuracies)} if accuracies else {}
         if distances := self._distances():
@@ -80,12 +85,11 @@ class ConsensusAveraging(SynchronousMode):
         )
         warnings = {"neighbour-missed": f"{', '.join(names)} {cause}."} if missed else {}
         behind = {"neighbour-missed": dict.fromkeys(missed, f"it {cause}")}
-        held_out = trains_with_held_out(self.resolved.workload.config)
         scores = _means(test), _means(validation)
         return Outcome(*scores, metrics, warnings, left_out, behind, "devices" if held_out else "test")
 
     def reported_scores(self, result: TaskResult) -> Metrics:
-        return under_prefix(TEST, dict(result.metrics))
+        return under_prefix(LOCAL, dict(result.metrics)) or under_prefix(TEST, dict(result.metrics))
 
     def finish(self, last_round: int) -> Coroutine[None]:
         yield from self._fetch_model(last_round)

@@ -1,5 +1,6 @@
 """Consensus, on a device: send its model, mix in its neighbours', and train."""
 
+import copy
 import functools
 import itertools
 import math
@@ -15,7 +16,7 @@ from lowtide_core.learning.consensus import ConsensusConfig, Neighbours
 from lowtide_core.learning.outliers import Norms
 from lowtide_core.learning.scores import TEST, VALIDATION, scores_in, trains_with_held_out, with_prefix
 from lowtide_core.learning.tensors import average
-from lowtide_core.learning.workloads.base import NOT_A_NUMBER, ResolvedWorkload, train_checked
+from lowtide_core.learning.workloads.base import LOCAL, NOT_A_NUMBER, ResolvedWorkload, train_checked
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
@@ -26,6 +27,7 @@ from lowtide_core.runtime.coroutines import Condition, Coroutine, compute, wait,
 from lowtide_core.runtime.payload import Payload
 
 _RETRY_S = 1.0
+_PREFIXES = (TEST, VALIDATION, LOCAL)
 
 
 class ConsensusDevice(DeviceMode):
@@ -177,23 +179,25 @@ class ConsensusDevice(DeviceMode):
         state["own"], state["served"] = update.tensors, mixed if peers else update.tensors
 
         observed = self._config.observes(task.round, context.run.config.rounds)
-        observe = functools.partial(_observe, context.workload, state["served"], task.round, observed)
+        observe = functools.partial(
+            _observe, context.workload, state["served"], context.workload_context(task.round, state), observed
+        )
         counted, meter = observed and context.device.policy.real_devices, context.ledger.whole_meter
         if read := counted and meter is not None and not meter.shelf:
             observing = context.run_portable(observe, task, "evaluation", size.forward_only(size.samples))
         else:
             observing = compute(observe, portable=True)
-        test, validation, sketch = yield from observing
-        evaluated = round(test.pop("samples", 0) + validation.pop("samples", 0))
+        (test, validation, local), sketch = yield from observing
+        evaluated = round(sum(scores.pop("samples", 0) for scores in (test, validation, local)))
         if counted and evaluated and not read:
             context.ledger.record_unread_work(task.round, "evaluation", context.expected(size.forward_only(evaluated)))
         if observed and not test and trains_with_held_out(context.workload.config):
             test = update.metrics  # only there are they on held-out examples, not on those it trained on
-        metrics = {name: value for name, value in update.metrics.items() if not name.startswith((TEST, VALIDATION))}
+        metrics = {name: value for name, value in update.metrics.items() if not name.startswith(_PREFIXES)}
         metrics["accuracy"] = test.get("accuracy", math.nan)
         norms = yield from compute(lambda: Norms.of_update(update.tensors, mixed, context.workload.spec))
         metrics |= {name: norm for name, norm in zip(consensus.NORMS, norms, strict=True) if norm}
-        for prefix, scores in ((TEST, test), (VALIDATION, validation)):
+        for prefix, scores in zip(_PREFIXES, (test, validation, local), strict=True):
             metrics |= with_prefix(prefix, scores_in(scores, context.workload.config))
             metrics |= {NOT_A_NUMBER: 1} if NOT_A_NUMBER in scores or None in map(finite, scores.values()) else {}
         if missed := len(neighbours.senders) - len(peers):
@@ -206,10 +210,13 @@ def _train(workload: ResolvedWorkload, model: Tensors, context: Context) -> tupl
     return train_checked(workload, model, context), context.state
 
 
-def _observe(workload: ResolvedWorkload, model: Tensors, round: int, evaluate: bool) -> tuple[Metrics, Metrics, bytes]:
-    context, sketch = workload.context(round), consensus.sketch(model, workload.spec, workload.config.seed)
-    scores = (workload.evaluate(model, context), workload.validate(model, context)) if evaluate else ({}, {})
-    return *scores, sketch
+def _observe(workload: ResolvedWorkload, model: Tensors, own: Context, evaluate: bool) -> tuple[list[Metrics], bytes]:
+    """The scores in the order of their prefixes, and a sketch. The device's state stays as it is."""
+    context, sketch = workload.context(own.round), consensus.sketch(model, workload.spec, workload.config.seed)
+    if not evaluate:
+        return [{}, {}, {}], sketch
+    local = workload.evaluate_locally(model, copy.deepcopy(own)) if workload.config.workload.name else {}
+    return [workload.evaluate(model, context), workload.validate(model, context), local], sketch
 
 
 MODE = ConsensusDevice

@@ -113,10 +113,12 @@ def test_what_the_settings_rule_out_is_refused_at_the_start(replay, settings, sa
         replay(settings)
 
 
-def test_without_evaluate_the_devices_held_out_scores_are_pooled_and_steer(replay):
-    summary = replay(scripted("ScoredByDevices", local=["rmse=6,3,2"], training=["rmse=0"]) | {"stop.target": 4})
-    assert summary.final_score == pytest.approx(((36 + 2 * 9 + 3 * 4) / 6) ** 0.5)
-    assert (summary.rounds, summary.score.name) == (1, "held-out RMSE")
+@pytest.mark.parametrize(("mode", "rmse"), [("fa-d", ((36 + 2 * 9 + 3 * 4) / 6) ** 0.5), ("cfa", 11 / 3)])
+def test_without_evaluate_the_devices_held_out_scores_count_and_steer(replay, mode, rmse):
+    settings = scripted("ScoredByDevices", local=["rmse=6,3,2"], training=["rmse=0"])
+    summary = replay(settings | {"stop.target": 4, "mode": mode})
+    assert summary.final_score == pytest.approx(rmse)
+    assert summary.rounds == 1 and summary.score.name.endswith("held-out RMSE")
 
 
 def test_the_spread_names_the_worst_and_the_best_device(replay):
