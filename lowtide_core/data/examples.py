@@ -54,8 +54,9 @@ class Scale:
             values.shape[-1] == len(self.mean),
             f"The data has {values.shape[-1]} columns where the run's scaling has {len(self.mean)}.",
         )
-        scaled = np.subtract(values, np.array(self.mean, np.float32), dtype=np.float32)
-        return np.divide(scaled, np.array(self.std, np.float32), out=scaled)
+        scaled: NDArray[np.float32] = np.subtract(values, np.array(self.mean, np.float32), dtype=np.float32)
+        scaled /= np.array(self.std, np.float32)
+        return scaled
 
     def undone(self, values: NDArray[Any]) -> NDArray[np.float64]:
         restored: NDArray[np.float64] = values * np.array(self.std) + np.array(self.mean)

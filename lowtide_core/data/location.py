@@ -21,6 +21,7 @@ from lowtide_core.data.tables.encoding import Tables, from_tables
 from lowtide_core.data.tables.table import Table, read_table
 from lowtide_core.errors import Refused, require
 from lowtide_core.plugins import is_file_reference
+from lowtide_core.plugins.objects import stored_table
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class DataLocation:
     def path(self) -> Path | None:
         """None for a built-in data set or a function."""
         if self.name in (CUSTOM, *DATASETS.built_in()) or is_file_reference(self.name):
-            return None
+            return stored_table(self.name)
         return Path(self.name) if Path(self.name).exists() or any(mark in self.name for mark in "./\\") else None
 
     def provider(self) -> object:
@@ -175,11 +176,13 @@ def local_data(data: Data, stage: int, devices: int) -> LocalData:
 def count_devices(data: Data) -> int:
     """How many devices the data is laid out for: by a file each, or by `device_column`. 0 if it is one data set."""
     location = stage_location(data, 0)
-    if (path := location.path) is None or not path.exists():
+    if (path := location.path) and not path.exists():
         return 0
-    if data.device_column:
-        return _named_devices(location, data)
-    own = find_test(datasets_in(path))[1] if path.is_dir() else []
+    if data.device_column and location.name != Data.dataset:
+        count = _named_devices(location, data)
+        require(count, f"data.device_column is for files of tables, and {location.name} is not one. Leave it out.")
+        return count
+    own = find_test(datasets_in(path))[1] if path and path.is_dir() else []
     return len(own) if len(own) > 1 and all(entry.suffix.lower() in (".npz", *TABLE_SUFFIXES) for entry in own) else 0
 
 

@@ -1,4 +1,4 @@
-"""Infers, on the coordinator, the sample shape and the classes that every device must agree on."""
+"""Infers, on the coordinator, the task, the inputs, the scale and the classes that every device must agree on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from lowtide_core.data.location import DataLocation, local_data, stage_location
 from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, resemble_amounts
 from lowtide_core.data.readers.listing import TEST_NAMES
 from lowtide_core.data.scaling import Moments, pooled_scale
-from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data, Feature
-from lowtide_core.data.tables.columns import choose_columns
+from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
+from lowtide_core.data.tables.columns import choose_columns, merged_choices, without_tables
 from lowtide_core.errors import require
 
 
@@ -40,8 +40,8 @@ def infer_schema(
 ) -> Data:
     """The settings with their gaps filled in. `as_images` puts channels first, as the built-in models want them.
 
-    `task` is what the loss implies, and `tokenizer` the pretrained model's. `scale_targets` is false for a user's own
-    loss, which must see the targets in their own unit.
+    `task` is what the loss implies, and `tokenizer` the pretrained model's. `scale_targets` is false where a user's
+    model and loss must see the targets in their own unit.
     """
     if data.is_built_in:
         require(
@@ -56,10 +56,10 @@ def infer_schema(
         data = _infer_local(data, devices, needs_device_files)
     data = _with_columns(data, list(locations(data, devices)))
     found = [_Summary.of(location, data) for location in locations(data, devices)]
-    if chosen := next((each.columns for each in found if each.columns), None):
-        # A function's or a saved data set's tables have each chosen for themselves, and the first one's choice holds.
-        again = any(each.columns != chosen for each in found)
-        data, found = chosen, [_Summary.of(place, chosen) for place in locations(data, devices)] if again else found
+    if choices := [each.columns for each in found if each.columns]:
+        data = merged_choices(choices)  # a function's data frames have each chosen their own columns
+        if any(choice != data for choice in choices):
+            found = [_Summary.of(location, data) for location in locations(data, devices)]
     elif found:
         require(not data.window, f"data.window is for tables such as CSV files, and {found[0].name} is not one.")
     if data.task is None and (guessed := _guessed_task(data, found)) != "classification":
@@ -84,13 +84,8 @@ def infer_schema(
     data = replace(data, classes=data.classes or max((each.info.classes for each in found), default=targets))
     if data.task != "regression" or data.target_scale:
         return data
-    if not scale_targets and data.encoding and not found:  # so that no device takes a scale from its own
-        return replace(data, target_scale=Scale((0.0,) * targets, (1.0,) * targets))
     # With arrays and a model of their own, users see to the scale themselves.
-    is_scaled = found and scale_targets and (as_images or data.target)
-    if is_scaled and len({each.info.classes for each in found}) == 1:
-        return replace(data, target_scale=pooled_scale([each.targets for each in _training(found) if each.targets]))
-    return data
+    return _with_target_scale(data, found, scale_targets and (as_images or bool(data.target)))
 
 
 @dataclass(frozen=True)
@@ -128,19 +123,7 @@ def _with_columns(data: Data, places: Sequence[DataLocation]) -> Data:
     if held:
         held.sort(key=lambda tables: Path(tables.train[0].name).stem.lower() in TEST_NAMES)
         return choose_columns(data, [table for tables in held for table in (*tables.train, *tables.test)])
-    if places or not data.target or data.text:
-        return data
-    require(
-        data.features or data.encoding or data.window,
-        "The coordinator has none of the devices' tables. List the columns to predict from as data.features, "
-        "or set data.dataset to a CSV file with the same columns.",
-    )
-    task = data.task or ("classification" if data.classes or data.class_names else "regression")
-    past = data.target if data.window and task == "regression" else ()
-    encoding = data.encoding or tuple(map(Feature, dict.fromkeys([*data.features, *past])))
-    width = sum(feature.width for feature in encoding)
-    shape = data.shape or ((data.window, width) if data.window else (width,))
-    return replace(data, task=task, encoding=encoding, shape=shape)
+    return data if places or not data.target or data.text else without_tables(data)
 
 
 def _guessed_task(data: Data, found: Sequence[_Summary]) -> Task:
@@ -171,6 +154,14 @@ def _with_inputs(data: Data, found: Sequence[DatasetInfo], as_images: bool) -> D
             shape = own
     whole = found and all(info.inputs[0].dtype not in ("uint8", "float32") for info in found)
     return replace(data, shape=shape, inputs=(replace(inputs[0], shape=shape),) if whole else ())
+
+
+def _with_target_scale(data: Data, found: Sequence[_Summary], is_wanted: bool) -> Data:
+    if not is_wanted and data.encoding and not found:  # so that no device takes a scale from its own targets
+        return replace(data, target_scale=Scale((0.0,) * (data.classes or 1), (1.0,) * (data.classes or 1)))
+    if not is_wanted or len({each.info.classes for each in found}) != 1:
+        return data
+    return replace(data, target_scale=pooled_scale([each.targets for each in _training(found) if each.targets]))
 
 
 def _with_classes(data: Data, found: Sequence[_Summary]) -> Data:

@@ -6,7 +6,9 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from lowtide_core.data import partitions
 from lowtide_core.data.location import DataLocation
+from lowtide_core.data.schema import infer_schema
 from lowtide_core.data.settings import Data
 
 
@@ -38,3 +40,10 @@ def save_archive(path, files):
 
 def read(name, folder=None, shape=(), **settings):
     return DataLocation(str(name), folder and str(folder)).open(Data(shape=shape, **settings))
+
+
+def partitions_of(dataset, devices=1, *, as_images=False, **settings):
+    """As the coordinator of a replay has them."""
+    partitions.forget()
+    data = infer_schema(Data(str(dataset), **settings), devices, needs_device_files=True, as_images=as_images)
+    return partitions.Partitions(data, devices, 0)

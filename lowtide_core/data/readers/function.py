@@ -36,6 +36,7 @@ def call(function: Callable[..., object], origin: str, data: Data, stage: int, d
             if "train" not in returned:
                 return from_mapping(returned, origin, data.task)
             returned = tuple(returned[name] for name in ("train", *TEST_NAMES) if name in returned)[:2]
+        splits: Any
         for splits in ([returned], returned if isinstance(returned, tuple | list) and len(returned) <= 2 else []):
             if splits and all(map(is_indexed, splits)):
                 return from_indexed(splits, origin, data.task)

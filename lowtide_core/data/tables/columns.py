@@ -44,6 +44,32 @@ def choose_columns(data: Data, tables: Sequence[Table]) -> Data:
     return replace(data, encoding=tuple(_feature(name, tables) for name in _feature_names(data, tables)))
 
 
+def without_tables(data: Data) -> Data:
+    """The same from the settings alone, on a coordinator that has no table. The features are then numbers."""
+    require(
+        data.features or data.encoding or data.window,
+        "The coordinator has none of the devices' tables. List the columns to predict from as data.features, "
+        "or set data.dataset to a CSV file with the same columns.",
+    )
+    task = data.task or ("classification" if data.classes or data.class_names else "regression")
+    past = data.target if data.window and task == "regression" else ()
+    encoding = data.encoding or tuple(map(Feature, dict.fromkeys([*data.features, *past])))
+    width = sum(feature.width for feature in encoding)
+    shape = data.shape or ((data.window, width) if data.window else (width,))
+    return replace(data, task=task, encoding=encoding, shape=shape)
+
+
+def merged_choices(choices: Sequence[Data]) -> Data:
+    """The first choice of columns, with the categories of them all."""
+    features = [feature for choice in choices for feature in choice.encoding]
+
+    def widened(feature: Feature) -> Feature:
+        alike = {other.categories for other in features if other.name == feature.name}
+        return replace(feature, categories=tuple(sorted(set().union(*alike)))) if len(alike) > 1 else feature
+
+    return replace(choices[0], encoding=tuple(map(widened, choices[0].encoding)))
+
+
 def class_name(number: float) -> str:
     return f"{number:.15g}"
 
@@ -80,7 +106,16 @@ def _with_task(data: Data, tables: Sequence[Table]) -> Data:
     if len(data.target) > 1:
         require(data.task != "classification", "A classifier predicts one column. Name one as data.target.")
         return replace(data, task="regression")
-    if data.task == "regression" or _kind(name, tables) != "number":
+    is_text = _kind(name, tables) != "number"
+    if is_text and data.task is None and not data.class_names:
+        column = first.column(name)
+        _refuse_units(column)
+        require(
+            len(column.texts[0]) <= max(20, len(column.lines) / 2),
+            f"{first.name} has {len(column.texts[0])} different values in {len(column.lines)} rows of its column "
+            f"'{name}'. Check data.target; or, if they are classes, set data.task = \"classification\".",
+        )
+    if is_text or data.task == "regression":
         return replace(data, task=data.task or "classification")
     values = np.concatenate([table.column(name).numbers[table.rows] for table in tables])
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
@@ -146,6 +181,12 @@ def _has_units(column: Column) -> bool:
     return len(set(filter(_QUANTITY.fullmatch, column.probe))) > 10
 
 
+def _refuse_units(column: Column) -> None:
+    if _has_units(column):
+        row = next(row for row, cell in enumerate(column.cells()) if _QUANTITY.fullmatch(cell.strip()))
+        raise column.refusal(row, "is not a plain number. Move the unit into the column's name.")
+
+
 def _feature(name: str, tables: Sequence[Table]) -> Feature:
     if (kind := _kind(name, tables)) != "text":
         return Feature(name, is_time=kind == "time")
@@ -153,9 +194,7 @@ def _feature(name: str, tables: Sequence[Table]) -> Feature:
     for table in tables:
         column = table.column(name)
         distinct, places = column.texts
-        if _has_units(column):
-            row = int(np.argmax(places == distinct.index(next(filter(_QUANTITY.fullmatch, distinct)))))
-            raise column.refusal(row, "is not a plain number. Move the unit into the column's name.")
+        _refuse_units(column)
         categories |= {distinct[place] for place in np.unique(places[table.rows])} - {""}
         if len(categories) > _MAX_CATEGORIES or (_is_prose(column) and len(categories) > 20):
             raise Refused(

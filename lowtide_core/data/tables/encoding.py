@@ -143,7 +143,7 @@ def _split_latest(windows: _Pair, data: Data) -> tuple[_Pair, _Pair]:
 def _inputs(table: Table, data: Data) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """A row of features for each of the table's, and whether it is complete."""
     inputs = np.concatenate([_encoded(table, feature, data) for feature in data.encoding], axis=1, dtype=np.float32)
-    return inputs, ~np.isnan(inputs).any(axis=1)
+    return inputs, np.asarray(~np.isnan(inputs).any(axis=1))
 
 
 def _encoded(table: Table, feature: Feature, data: Data) -> NDArray[Any]:

@@ -26,6 +26,7 @@ _MAX_BYTES = 1 << 30  # of one file
 _MAX_COLUMNS = 20_000
 _SEPARATORS = "\t;|,"  # the comma is last, since it also stands inside numbers
 _PROBED_ROWS, _PROBED_CHARACTERS = 50, 1 << 20
+_TOTALS = frozenset({"Total", "TOTAL", "total", "Total:", "Totals", "Grand Total", "Sum", "SUM"})
 _CHUNK_CELLS = 1 << 16  # held as separate strings at a time
 
 _Row: TypeAlias = tuple[int, list[str]]  # a line's number, and its cells
@@ -147,7 +148,19 @@ def _header_and_rows(file: str, text: str, separator: str) -> tuple[list[str], I
         not numbers or are_counted or not all(map(_is_value, names, head[-1][1])),
         f"{file}, line {line}: there is no row of names above the values. Add one that names each column.",
     )
-    return names, (row for row in itertools.chain(head[first + 1 :], rows) if row[1] != cells)
+    return names, _without_totals(row for row in itertools.chain(head[first + 1 :], rows) if row[1] != cells)
+
+
+def _without_totals(rows: Iterator[_Row]) -> Iterator[_Row]:
+    """A last row is one of totals if it begins with that word, and no other does."""
+    last, seen = next(rows, None), False
+    for row in rows:
+        assert last is not None
+        seen = seen or last[1][0] in _TOTALS
+        yield last
+        last = row
+    if last and (seen or last[1][0] not in _TOTALS):
+        yield last
 
 
 def _is_remark(cells: Sequence[str]) -> bool:
