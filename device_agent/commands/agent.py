@@ -23,6 +23,7 @@ def agent(
     environment: Annotated[str | None, option("FILE.py:NAME", "The environment, where the run has its own.")] = None,
     workload: Annotated[str | None, option("FILE.py:NAME", "The workload, likewise.")] = None,
     algorithm: Annotated[str | None, option("FILE.py:NAME", "The algorithm, likewise, if it acts on devices.")] = None,
+    tokenizer: Annotated[str | None, option("hf:NAME", "For its own text, if that is not the model's.")] = None,
     grid: Annotated[str | None, option("SOURCE", "A zone, a trace file, a service, or g/kWh.")] = None,
     meter: MeterOption = None,
     profile: Annotated[str | None, option("NAME", "A recorded profile to take the energy from.")] = None,
@@ -31,7 +32,7 @@ def agent(
     from device_agent.runtime.service import serve
 
     given = {"data": data, "model": model, "environment": environment, "workload": workload, "algorithm": algorithm}
-    given |= {"grid": grid, "meter": meter, "profile": profile}
+    given |= {"tokenizer": tokenizer, "grid": grid, "meter": meter, "profile": profile}
     serve(join_file, host, home, {key: value for key, value in given.items() if value is not None}, one_run=once)
 
 

@@ -55,6 +55,7 @@ class JoinFile:
     environment: CodeOrName | None = None
     workload: CodeOrName | None = None
     algorithm: CodeOrName | None = None
+    tokenizer: ModelOrName | None = None
     production: TraceFile | None = None
     demand_response: TraceFile | None = None
     share_details: bool = False

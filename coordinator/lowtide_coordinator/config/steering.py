@@ -44,6 +44,8 @@ def stop_targets(experiment: Experiment, metric: str | None) -> list[tuple[str, 
 def check_steering(experiment: Experiment, strategy: Strategy, workload: ResolvedWorkload) -> None:
     """Raises Refused. What only the first scores can show is checked as they come."""
     stop_targets(experiment, own_metric(experiment))
+    if (experiment.metric or experiment.stop.needs_validation) and (cure := workload.why_no_scores()):
+        raise Refused(f"There are no scores for {'metric' if experiment.metric else '[stop]'} to go by. {cure}")
     by_devices = trains_with_held_out(workload.config) and experiment.mode != "centralized"
     stop_needs = experiment.stop.needs_validation and not (experiment.workload.name or by_devices)
     if (stop_needs or strategy.needs_validation) and (cure := workload.why_no_validation()):

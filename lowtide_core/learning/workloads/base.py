@@ -59,6 +59,10 @@ class ResolvedWorkload(Workload):
         """Why its probes, or else its trainings, give no loss, and the cure. Empty if they do."""
         return ""
 
+    def why_no_scores(self) -> str:
+        """The cure, if nothing scores its model. Otherwise empty."""
+        return ""
+
     def why_no_validation(self) -> str:
         """The cure, if `validate` has nothing to score. Otherwise empty."""
         return "" if self.config.data.validation else "Set some aside, for instance with data.validation = 0.05."

@@ -115,6 +115,10 @@ class CustomWorkload(ResolvedWorkload):
             return 'the workload\'s train reports none. Return lowtide.Update(..., metrics={"loss": ...}).'
         return ""
 
+    def why_no_scores(self) -> str:
+        scores = any(map(self._instances.defines, ("evaluate", "validate", "evaluate_locally")))
+        return "" if scores else "Give the workload a method `evaluate(model, context)`."
+
     def why_no_validation(self) -> str:
         return "" if self._instances.defines("validate") else "Give the workload a method `validate(model, context)`."
 
