@@ -42,7 +42,7 @@ def best_seconds(timed: Callable[[], float]) -> float:
     times = [timed()]
     while sum(times) < _LEAST_S and len(times) < _MOST_REPEATS:
         times.append(timed())
-    return max(min(times), time.get_clock_info("process_time").resolution)
+    return min(times) or sum(times) / len(times) or 1e-6  # on Windows the clock ticks only 64 times a second
 
 
 def _reference_seconds() -> float:
