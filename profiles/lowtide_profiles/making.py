@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, linear_regression, stdev
 
-from lowtide_core.accounting.cost import Cost, WorkSize
+from lowtide_core.accounting.cost import OWN_WORK, Cost, WorkSize
 from lowtide_core.errors import require
 from lowtide_profiles.library import load_profile
 from lowtide_profiles.profile import FORMAT, Profile, Recording
@@ -55,6 +55,8 @@ def added_to_file(new: Profile, path: Path) -> Profile:
         return new
     renewed = [recording.work_size for recording in new.workloads]
     kept = [each for each in old.workloads if all(each.work_size_beside(size) != size for size in renewed)]
+    own = {(size.model, size.samples) for size in renewed if size.dataset == OWN_WORK}  # however they were sized
+    kept = [each for each in kept if (each.model, each.samples) not in own]
     return replace(
         old,
         source=old.source if new.source in old.source else f"{old.source} {new.source}"[-1000:],

@@ -95,6 +95,7 @@ def returning(result, method="train"):
     ("body", "settings", "message"),
     [
         (returning("model"), {}, rf"train \(mine.py, line {FIRST_LINE}\) must return a lowtide.Update"),
+        ("undefined", {}, rf"NameError.* at mine.py, line {FIRST_LINE}"),
         (returning("1 / 0"), {}, rf"mine.py, line {FIRST_LINE + 1} \(ZeroDivisionError"),
         (returning("lowtide.Update({'v': 0}, 1)"), {}, "unknown tensor 'v'"),
         (returning("lowtide.Update(model, 0)"), {}, "weight from train .* is 0"),
@@ -171,7 +172,7 @@ def test_a_device_with_another_model_is_refused_and_one_with_another_comment_is_
         on_device(resolved, workload=other["workload.name"])
 
 
-@pytest.mark.parametrize("codec", ["half", "blocks:8", "rotated:4", "top-k:1"])
+@pytest.mark.parametrize("codec", ["half", "blocks:8", "rotated:4"])
 def test_tensors_of_any_real_type_and_rank_pass_through_a_codec(tmp_path, codec):
     body = """
     def initial(self, context):

@@ -8,7 +8,7 @@ from lowtide.cli.run_profiles import profiles_of_run
 from lowtide.runner.handle import Observer
 from lowtide_core.learning.workloads.custom import calibration
 from lowtide_profiles.library import load_profile
-from tests.support import ROOT, device_command
+from tests.support import device_command
 from tests.support.workloads import resolve, run, trainings, write
 
 ALIKE = {"fleet.profiles": ["pixel-5"]}
@@ -88,7 +88,7 @@ def test_a_live_run_equals_its_replay_and_gives_a_profile_of_the_workload(tmp_pa
     assert (live.model_sha256, live.selections) == (replay.model_sha256, replay.selections)
     assert live.grams["training"] == pytest.approx(replay.grams["training"], rel=1e-12)
 
-    run(tmp_path / "metered", write(tmp_path) | {"fleet.meter": f"{ROOT}/examples/meter.py:Board"}, "run")
+    run(tmp_path / "metered", write(tmp_path) | {"fleet.meter": "cpu-time"}, "run")
     recording = profiles_of_run(tmp_path / "metered")["device-1"].workloads[0]
     assert (recording.model, recording.samples) == (resolve(settings).workload.work.name, 200)
 
@@ -96,8 +96,10 @@ def test_a_live_run_equals_its_replay_and_gives_a_profile_of_the_workload(tmp_pa
 def test_a_recording_of_the_workload_prices_it_whatever_its_calibration(tmp_path):
     settings, profile = write(tmp_path, "def __init__(self, epochs): pass"), tmp_path / "own.toml"
     options = "--workload", settings["workload.name"], "--workload-args", "{epochs = 2}", "--out", profile
-    device_command("profile", "record", *options, "--meter", "cpu-time", "--window", 0.02, "--repeats", 1)
-    recorded = load_profile(str(profile)).workloads[0].joules
+    options += "--meter", "cpu-time", "--window", 0.02, "--repeats", 1
+    for devices in (1, 2):  # each has a calibration of its own
+        device_command("profile", "record", *options, "--devices", devices)
+    (recorded,) = (recording.joules for recording in load_profile(str(profile)).workloads)
     run(tmp_path / "out", settings | {"workload.args": {"epochs": 2}, "fleet.profiles": [str(profile)]})
     rows = {row["device"]: row for row in trainings(tmp_path / "out")}
     assert not rows["device-0"]["note"] and "a recording of this workload" in rows["device-1"]["note"]
