@@ -10,7 +10,7 @@ from lowtide_core import seeds
 from lowtide_core.learning.backends.torch.operations import _Counter, _unfused
 
 
-class TrainingCounter(_Counter):
+class TrainingCounter(_Counter):  # type: ignore[no-untyped-call]
     """Also counts the backward passes, each of which is taken for one step."""
 
     backward_passes, _latest = 0, -1
@@ -23,6 +23,6 @@ class TrainingCounter(_Counter):
 
 @contextlib.contextmanager
 def counting_training() -> Iterator[TrainingCounter]:
-    counter = TrainingCounter()  # type: ignore[no-untyped-call]
+    counter = TrainingCounter(torch.nn.Module())  # an unknown one, whose products must be computed
     with seeds.LOCK, _unfused(), counter:
         yield counter

@@ -1,7 +1,6 @@
 """Sizes work that cannot be counted, by its CPU time beside that of a reference whose size is known."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import time
@@ -46,9 +45,9 @@ def best_seconds(timed: Callable[[], float]) -> float:
 
 
 def _reference_seconds() -> float:
-    uniform = functools.partial(np.random.default_rng(0).random, dtype=np.float32)
-    weights = [(uniform(shape) - 0.5) / 10 for shape in itertools.pairwise(_WIDTHS)]
-    batch = uniform((_BATCH, _WIDTHS[0]))
+    rng = np.random.default_rng(0)
+    weights = [(rng.random(shape, np.float32) - 0.5) / 10 for shape in itertools.pairwise(_WIDTHS)]
+    batch = rng.random((_BATCH, _WIDTHS[0]), np.float32)
     with limiting_threads():
         began = time.process_time()
         for _ in range(_STEPS):
