@@ -12,8 +12,9 @@ from lowtide_core.data import partitioners, schema
 from lowtide_core.data.datasets import DATASETS, Dataset, DatasetInfo, Examples
 from lowtide_core.data.location import LocalData, local_data, own_location, stage_location
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
+from lowtide_core.data.tables.column import RefusedCell
 from lowtide_core.data.tables.table import forget_tables
-from lowtide_core.errors import require
+from lowtide_core.errors import Refused, require
 
 EvaluationSet: TypeAlias = Literal["test", "validation"]
 
@@ -84,9 +85,16 @@ def forget() -> None:
     forget_tables()
 
 
+def _open_own(data: Data, stage: int, device_index: int) -> Dataset:
+    try:
+        return own_location(data, stage, device_index).open_as(data)
+    except RefusedCell as error:
+        raise Refused(error.without_value) from None
+
+
 def _whole(parts: Partitions, stage: int) -> Dataset:
     if parts.own_files:
-        return _with_test_set(own_location(parts.data, stage, 0).open_as(parts.data), parts.data)
+        return _with_test_set(_open_own(parts.data, stage, 0), parts.data)
     return _cached_whole(parts.data, stage)
 
 
@@ -146,7 +154,7 @@ def _partition(parts: Partitions, device_index: int, stage: int) -> tuple[Exampl
         rows = _partition_rows(parts, stage)[0][device_index]
         return _whole(parts, stage).train[rows], None
     if parts.own_files:
-        own = own_location(data, stage, device_index).open_as(data)
+        own = _open_own(data, stage, device_index)
     else:
         own = _local_data(data, stage, parts.devices).devices[device_index].open_as(data)
     if data.held_out is None or own.test is not None:

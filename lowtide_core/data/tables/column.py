@@ -24,6 +24,12 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|\?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
+class RefusedCell(Refused):
+    """Its message quotes the cell, which a real device must not send to the coordinator."""
+
+    without_value = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Column:
     """A column's cells. They are kept as one string, since a million separate ones take 60 MB."""
@@ -92,8 +98,10 @@ class Column:
 
     def refusal(self, row: int, reason: str) -> Refused:
         cell = self.cells()[row].strip()
-        what = repr(cell[:60]) if cell else "the empty cell"
-        return Refused(f"{self.file}, line {self.lines[row]}: {what} in the column '{self.name}' {reason}")
+        place, fault = f"{self.file}, line {self.lines[row]}:", f"in the column '{self.name}' {reason}"
+        refusal = RefusedCell(f"{place} {repr(cell[:60]) if cell else 'the empty cell'} {fault}")
+        refusal.without_value = f"{place} the cell {fault}"
+        return refusal
 
     def _plain_numbers(self) -> NDArray[np.float64] | None:
         """Ten times as fast as `read_numbers`, for a column in which no mark can be a thousands mark."""

@@ -132,6 +132,14 @@ def test_a_device_scales_by_its_own_rows_where_the_coordinator_has_none(tmp_path
     assert own.target_scale.undone(own.labels).tolist() == [[100], [300]]
 
 
+def test_a_real_devices_refusal_keeps_the_cell_to_itself(tmp_path):
+    file = save(tmp_path / "a.csv", "a,y\n1,2\nAnn Lee,3")
+    data = Data(str(file), partition="local", target=("y",), features=("a",), task="regression")
+    given = infer_schema(replace(data, dataset="sample"), 1, needs_device_files=False, as_images=True)
+    with pytest.raises(Refused, match="line 3: the cell in the column 'a' is not a number"):
+        partitions.Partitions(given.read_from(data.dataset), 1, 0, True).partition(0, 0)
+
+
 def test_a_column_names_the_devices_and_sizes_the_fleet(tmp_path):
     file = save(tmp_path / "a.csv", "site,x,label\n" + "pi-10,1,a\npi-2,2,b\npi-2,2,b\n" * 5)
     experiment = load_experiment(None, {"data.dataset": str(file), "data.device_column": "site"})
