@@ -50,7 +50,6 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             scale_targets=not hub.is_pretrained(name) and (stock or not own_name(config.loss)),
         )
         config = replace(config, data=data, training=config.training.for_task(data.task))
-        config.check_task()
         parts = Partitions(data, config.devices, config.seed)
         info, samples = parts.info(load=policy.trains), parts.partition_size(load=policy.trains)
         if data.partition == "local":  # so that a file that does not fit is refused now

@@ -95,7 +95,7 @@ def _input(each: Input, feed: Feed, trial: int, *, nudged: bool) -> NDArray[Any]
     shape, size = (_SAMPLES, *each.shape), math.prod(each.shape)
     noise = _noise(f"inputs{each.name}", (_SAMPLES, size))
     if each.name and feed.holds_ids(each):  # mostly 1, since it may be a mask; a lone number may be a length
-        return ((noise > -0.5) | (np.arange(size) == 0)).astype(each.dtype).reshape(shape)
+        return np.asarray((noise > -0.5) | (np.arange(size) == 0), each.dtype).reshape(shape)
     if feed.ids:
         return (noise > 0).astype(np.int64).reshape(shape)
     # Each sample brightens toward its end, so that a flip or a shift shows even after pooling.

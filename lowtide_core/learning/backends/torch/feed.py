@@ -121,7 +121,7 @@ def looks_up_inputs(module: nn.Module, feed: Feed) -> bool:
     seen = []
     for id in (1, 2):
         try:
-            with Lookups() as lookups:  # type: ignore[no-untyped-call]
+            with Lookups() as lookups:
                 module(replace(feed, ids=True).blank(2, id))
         except Exception:  # then it wants floats
             return False

@@ -199,6 +199,7 @@ def clean_model(config: TaskConfig, shape: tuple[int, ...], classes: int) -> Tor
 def _build(blueprint: _Blueprint) -> TorchModel:
     settings, shape, classes, seed = blueprint.settings, blueprint.shape, blueprint.classes, blueprint.seed
     build = None
+    module: nn.Module
     if not hub.is_pretrained(settings.name):  # the file's top level may draw numbers too
         with exclusive(seeds.derive(seed, "model file")), watched("The model", loading=True):
             build = _reloader(settings.name)()

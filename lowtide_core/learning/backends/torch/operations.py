@@ -45,7 +45,7 @@ def _unfused() -> Iterator[None]:
 class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sums the multiply-accumulates of the operators that run while it is entered."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.macs = 0
         # Such a module does the same work whatever its values, so its products need not be computed to be counted.

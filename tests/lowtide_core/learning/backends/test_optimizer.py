@@ -16,7 +16,7 @@ from lowtide_core.learning.settings import Training
 from lowtide_core.learning.workloads import build_workload
 from lowtide_core.learning.workloads.interface import Context, LocalSteps
 from lowtide_core.runtime.policy import REPLAY
-from tests.support import tiny
+from tests.support import run_tiny, tiny
 
 X = np.random.default_rng(0).normal(size=(12, 3)).astype("f4")
 AMOUNTS = Examples(X, X @ np.array([[1], [-2], [0.5]], "f4") + 3)
@@ -140,3 +140,8 @@ def test_an_optimiser_that_cannot_work_is_refused_at_the_start(settings, cause):
 def test_the_default_rate_suits_the_optimiser_the_model_and_the_task(settings, optimizer, rate):
     training = tiny(settings).training
     assert (training.optimizer, training.learning_rate) == (optimizer, pytest.approx(rate))
+
+
+def test_scaffold_is_refused_with_an_optimiser_whose_steps_have_no_known_length(tmp_path):
+    with pytest.raises(Refused, match=r'adam takes steps of no known length\. Set training\.optimizer = "sgd"'):
+        run_tiny(tmp_path, {"algorithm.name": "scaffold", "training.optimizer": "adam"})

@@ -105,15 +105,16 @@ def test_macro_f1_equals_scikit_learns_with_a_class_that_is_only_predicted_and_o
     assert found["accuracy"] == sklearn.accuracy_score(labels, scores.argmax(1))
 
 
-def test_perplexity_is_over_the_counted_tokens_and_few_scores_are_held_at_once(rng):
-    ids, labels = rng.integers(9, size=(2, 30, 16))
-    labels[:25, 3:] = -100
-    module, sizes = nn.Embedding(9, 50_000), []
+def test_perplexity_is_over_the_counted_tokens_and_few_scores_are_held_at_once(rng, monkeypatch):
+    monkeypatch.setattr(trainer, "_EVALUATION_SCORES", 40_000)
+    ids, labels = rng.integers(9, size=(2, 12, 16))
+    labels[:9, 3:] = -100
+    module, sizes = nn.Embedding(9, 500), []
     module.register_forward_hook(lambda *call: sizes.append(call[-1].numel()))
     found = scored(module, Examples(ids, labels), "tokens", 9)
     chances = module.weight.detach().double().log_softmax(1).numpy()[ids, labels][labels >= 0]
     assert found["perplexity"] == pytest.approx(math.exp(-chances.mean()), rel=1e-4)
-    assert max(sizes) < 20_000_000
+    assert max(sizes) <= 40_000
 
 
 @pytest.mark.parametrize(

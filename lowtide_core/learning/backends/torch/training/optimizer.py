@@ -131,8 +131,8 @@ class LocalOptimizer:
 def check_optimizer(module: TorchModule, training: Training) -> None:
     """Raises Refused unless the optimiser can take a step, which it tries on tiny parameters of the same ranks."""
     if training.uses_torch_optim:
-        ranks = {parameter.ndim for parameter in module.parameters.values()}
-        stand_in = nn.ParameterList(torch.ones((2,) * rank) for rank in sorted(ranks))
+        ranks = {parameter.ndim: parameter.device for parameter in module.parameters.values()}
+        stand_in = nn.ParameterList(torch.ones((2,) * rank, device=device) for rank, device in ranks.items())
         optimizer = LocalOptimizer(TorchModule(stand_in), training)
         with refusing_failure(f"The optimiser {training.optimizer} cannot train this model", "Choose another."):
             optimizer.minimize(lambda: torch.stack([each.square().sum() for each in stand_in]).sum())
