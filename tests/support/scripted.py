@@ -42,6 +42,15 @@ class Scored(ScoredByDevices):
         return scores(self.probed, context.round)
 
 
+class Stateful(Scored):
+    def train(self, model, context):
+        context.state["mae"] = np.array(context.device + 1.0)
+        return super().train(model, context)
+
+    def evaluate_locally(self, model, context):
+        return {"mae": context.state.get("mae", 0.0)}
+
+
 def scripted(kind="Scored", **tables):
     """The settings of a run in which all of three devices train in each of four rounds."""
     settings = {"rounds": 4, "fleet.devices": 3, "selection.per_round": 3, "selection.strategy": "random"}

@@ -12,10 +12,10 @@ _SHARE_OF_TRAINING = 0.05
 
 
 def can_score_devices(context: ServerContext) -> bool:
-    """A real device's own data never reaches the coordinator."""
-    config = context.resolved.workload.config
-    own_data = config.workload.name or config.data.partition == "local"
-    return not (context.resolved.algorithm.personal or (own_data and context.resolved.policy.real_devices))
+    """A device's state never reaches the coordinator, and nor does a real device's own data."""
+    resolved, config = context.resolved, context.resolved.workload.config
+    own_data = resolved.policy.real_devices and (config.workload.name or config.data.partition == "local")
+    return not (resolved.algorithm.personal or resolved.workload.scores_need_state or own_data)
 
 
 def score_devices(context: ServerContext, round: int) -> dict[int, float]:

@@ -46,6 +46,11 @@ class ResolvedWorkload(Workload):
         return ()
 
     @property
+    def scores_need_state(self) -> bool:
+        """Whether `evaluate_locally` may read a device's `context.state`, which the coordinator does not have."""
+        return False
+
+    @property
     def knows_samples(self) -> bool:
         """If not, `prepare` gives a guess, and a device goes by the weight of its latest training."""
         return True

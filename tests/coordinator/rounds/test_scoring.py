@@ -136,6 +136,11 @@ def test_training_metrics_stand_in_only_under_their_own_label(replay):
     assert replay(scripted(test=["mae=1"], training=["mae=1,2,3"])).spread.scoring == "training"
 
 
+def test_a_score_that_needs_a_devices_state_is_taken_from_the_device(replay):
+    spread = replay(scripted("Stateful", test=["mae=1"])).spread
+    assert ([each.value for each in spread.devices], spread.scoring) == ([1, 2, 3], "received-model")
+
+
 def test_a_large_fleet_is_sampled(replay):
     settings = scripted(test=["mae=1"], local=["mae=2"]) | {"rounds": 1, "fleet.devices": 60}
     assert len(replay(settings).spread.devices) == 24

@@ -35,6 +35,7 @@ class Findings:
     train_loss: bool = True
     probe_loss: bool = True
     rebuilds: bool = False  # whether each call needs the file run anew
+    keeps_state: bool = False  # whether `train` leaves anything in `context.state`
     warnings: tuple[str, ...] = ()
 
 
@@ -99,6 +100,10 @@ class CustomWorkload(ResolvedWorkload):
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.findings.warnings
+
+    @property
+    def scores_need_state(self) -> bool:
+        return self.findings.keeps_state
 
     @property
     def knows_samples(self) -> bool:
@@ -198,6 +203,7 @@ class CustomWorkload(ResolvedWorkload):
         probed = self._score("probe", model, self.context(0, trial.context.device))
         has_loss = not trial.update.metrics.keys().isdisjoint({"loss", "utility"})
         findings = Findings(trial.context.steps.count > 0, has_loss, "loss" in probed, not trial.repeats)
+        findings = replace(findings, keeps_state=bool(trial.context.state))
         spec = replace(self.spec, work=self._work_of(trial, model))
         return replace(self, spec=spec, findings=replace(findings, warnings=tuple(_warnings(trial))))
 
