@@ -30,11 +30,11 @@ def datasets_in(folder: Path) -> list[Path]:
     arrays = [entry for entry in found if entry.suffix.lower() == ".npz" or entry.is_dir()]
     if len(arrays) > 1 or any(entry.is_file() for entry in arrays):
         return arrays
-    for suffixes in (TABLE_SUFFIXES, (".parquet",), (".txt",)):
-        if files := [
-            entry for entry in found if entry.suffix.lower() in suffixes and (suffixes != (".txt",) or not arrays)
-        ]:
+    for suffixes in (TABLE_SUFFIXES, (".parquet",)):
+        if files := [entry for entry in found if entry.suffix.lower() in suffixes]:
             return files
+    if not find_test(arrays)[1]:  # the test set of a folder of texts may be a subfolder
+        return [entry for entry in found if entry.suffix.lower() == ".txt"] + arrays
     return arrays
 
 
