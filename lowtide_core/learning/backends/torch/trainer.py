@@ -98,6 +98,11 @@ def check(model: TorchModel, examples: Examples | None, config: TaskConfig) -> N
             f"The built-in metrics need one output for each of the {model.classes} target(s), but the model's have "
             f"the shape {model.output_shape}. Give training.metrics of your own, as FILE.py:NAME.",
         )
+    if examples and loss.task == "tokens" and examples.labels.shape[1:] != model.output_shape[:-1]:
+        raise Refused(
+            f"The data has {examples.labels.shape[1]} labels for each sample, so the model must return scores of shape "
+            f"({examples.labels.shape[1]}, {model.classes}) for each, and not {model.output_shape}."
+        )
     check_optimizer(model, config.training)
     if examples and loss.own is not None:
         labels = torch.tensor(examples.labels[:2], device=model.device)

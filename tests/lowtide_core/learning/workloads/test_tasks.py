@@ -215,6 +215,12 @@ def test_what_cannot_work_is_refused_at_the_start(amounts, own, tmp_path, settin
         run_tiny(tmp_path / "run", amounts | settings)
 
 
+def test_token_labels_of_another_length_than_the_scores_are_refused(amounts, own, rng):
+    np.savez(amounts["data.dataset"], x=rng.integers(9, size=(400, 4)), y=rng.integers(9, size=(400, 3)))
+    with pytest.raises(Refused, match=r"shape \(3, 9\) for each, and not \(4, 9\)"):
+        trained(amounts | {"model.name": f"{own}:tagger", "data.task": "tokens"})
+
+
 def test_models_take_arguments(amounts, own):
     assert trained(amounts | {"model.args.hidden": [7]})[0]["3.weight"].shape == (1, 7)
     assert trained(amounts | {"model.name": f"{own}:sized", "model.args.width": 6})[0]["1.weight"].shape == (1, 6)
