@@ -85,6 +85,7 @@ def compare(
     out: str | Path | None = None,
     workers: int | None = None,
     cluster: str | None = None,
+    target: float | str | None = None,
     target_accuracy: float | str | None = None,
     train: bool = True,
     report: bool = False,
@@ -100,8 +101,9 @@ def compare(
         out: The comparison's folder. Cells that have finished there are not run again.
         workers: Cores to use. Default: all.
         cluster: The address of a Dask scheduler to run on instead.
-        target_accuracy: Variants are compared on their carbon to reach it, such as 0.8. Default: the highest that all
-            the competitive ones reached.
+        target: Variants are compared on their carbon to reach this value of the runs' metric. Default: the hardest
+            that all the competitive ones reached.
+        target_accuracy: The same for an accuracy, such as 0.8, whatever the metric.
 
     Raises:
         Refused: No cell can run, or `out` holds something else.
@@ -110,8 +112,8 @@ def compare(
     source, given = _source_and_settings(experiment, settings)
     require(not callable(progress), "A comparison's progress is True or False. replay and run take a function.")
     require(isinstance(vary, Mapping | None), 'vary is a dict of lists, such as {"training.epochs": [1, 5]}.')
-    target = parse_target(target_accuracy)
-    require(train or target is None, "Without training there is no accuracy to reach. Leave out the target.")
+    chosen = parse_target(target_accuracy, target)
+    require(train or chosen is None, "Without training there is no accuracy to reach. Leave out the target.")
     with contextlib.ExitStack() as stack:
         objects = stack.enter_context(contextlib.closing(ObjectStore()))
         grid = lay_out(source, objects.variations(vary or {}), objects.settings(given), seeds, Path(out or _RUNS))
@@ -121,18 +123,20 @@ def compare(
             from lowtide.cli.progress import ComparisonDisplay
 
             observer = stack.enter_context(ComparisonDisplay.shown())
-        run_grid(grid, policy, folder, observer, workers, cluster, target)
+        run_grid(grid, policy, folder, observer, workers, cluster, chosen)
     comparison = read_comparison(folder)
     if (report or _has_report(folder)) and comparison.rows:
         write_report(folder)
     return comparison
 
 
-def write_report(folder: str | Path, *, target_accuracy: float | str | None = None) -> Path:
+def write_report(
+    folder: str | Path, *, target: float | str | None = None, target_accuracy: float | str | None = None
+) -> Path:
     """Writes report.html for a run or a comparison, with its figures and tables, and returns the page's path."""
     from lowtide import report
 
-    return report.write_report(Path(folder), target=parse_target(target_accuracy))
+    return report.write_report(Path(folder), target=parse_target(target_accuracy, target))
 
 
 def _run(

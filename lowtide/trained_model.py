@@ -4,9 +4,8 @@ import contextlib
 import hashlib
 import shutil
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from torch import nn
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.storage.record import Record
 from lowtide_core import seeds
-from lowtide_core.data.examples import Scale
+from lowtide_core.data.scaling import undo_scaling
 from lowtide_core.errors import refusing_failure, require
 from lowtide_core.learning.backends.torch.pretrained.module import Pretrained
 from lowtide_core.learning.settings import TaskConfig
@@ -38,12 +37,12 @@ def trained_model(folder: Path, weights: Tensors) -> nn.Module:
         config, spec = workload.config, workload.spec
     else:
         config, spec = records.unpack(stored, tuple[TaskConfig, ModelSpec])
-    _warn_if_edited(config.model.name, description.hashes.get("model.name file"))
-    module = _build(folder, replace(config, training=replace(config.training, device="cpu")), spec, weights)
-    if config.data.input_scale is not None:
-        module.register_forward_pre_hook(_Scaling(config.data.input_scale).of_inputs)
-    if config.data.target_scale is not None:
-        module.register_forward_hook(_Scaling(config.data.target_scale).of_outputs)
+    model = replace(config.model, name=description.experiment["model"]["name"])  # a cluster's worker had another path
+    _warn_if_edited(model.name, description.hashes.get("model.name file"))
+    module = _build(
+        folder, replace(config, model=model, training=replace(config.training, device="cpu")), spec, weights
+    )
+    undo_scaling(module, config.data)
     inner: nn.Module = module.model if isinstance(module, Pretrained) else module
     return inner.eval()
 
@@ -67,17 +66,3 @@ def _warn_if_edited(name: str, sha256: str | None) -> None:
     path = split_reference(name)[0]
     if sha256 and path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() != sha256:
         warnings.warn(f"{path} has been edited since the run, and the model is built as it is now.", stacklevel=4)
-
-
-@dataclass(frozen=True)
-class _Scaling:
-    """Hooks that do to a module's inputs and outputs what the run did to its data's columns."""
-
-    scale: Scale
-
-    def of_inputs(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        x = torch.as_tensor(inputs[0], dtype=torch.float32)
-        return (x - x.new_tensor(self.scale.mean)) / x.new_tensor(self.scale.std), *inputs[1:]
-
-    def of_outputs(self, module: nn.Module, inputs: tuple[Any, ...], y: torch.Tensor) -> torch.Tensor:
-        return y * y.new_tensor(self.scale.std) + y.new_tensor(self.scale.mean)

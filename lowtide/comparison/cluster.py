@@ -102,7 +102,7 @@ def _run(job: CellJob, name: str, wanted_version: str) -> bytes | str:
     assert isinstance(delivery, _Delivery)
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
         here = delivery.bundle.relocate(job, delivery.root, Path(scratch))
-        with contextlib.closing(run_here([here], 1, warm_context(may_fork=False))) as events:
+        with contextlib.closing(run_here([here], 1, warm_context(here.experiment, may_fork=False))) as events:
             for event in events:
                 if delivery.withdrawn:
                     return "The comparison was stopped."

@@ -13,6 +13,7 @@ from lowtide_core.data.datasets import DATASETS
 from lowtide_core.errors import require
 from lowtide_core.file_ref import FileRef, map_files, named_files
 from lowtide_core.files import cache_folder
+from lowtide_core.learning.workloads.custom import calibration
 from lowtide_core.plugins import imported_files
 from lowtide_core.plugins.objects import FOLDER, is_object_reference, stored_file
 from lowtide_core.settings import as_table, parse_table
@@ -34,7 +35,8 @@ class InputBundle:
         """The job as it is run where the archive has been unpacked into `root`."""
         moved = {text: f"{root}/{path}" for text, path in self.paths.items()}
         table = map_files(as_table(job.experiment), Experiment, lambda key, ref, text: moved.get(text, text))
-        cache = root / _CACHE if self.has_objects or self.cached.intersection(job.experiment.data.datasets) else None
+        cached = job.experiment.workload.name or self.cached.intersection(job.experiment.data.datasets)
+        cache = root / _CACHE if cached or self.has_objects else None
         return CellJob(parse_table(table, Experiment), job.policy, folder, cache)
 
 
@@ -53,6 +55,8 @@ def bundle_inputs(jobs: Sequence[CellJob]) -> InputBundle:
     read = (job.experiment.data for job in jobs if job.policy.trains)
     loaded = {name for data in read if data.dir is None for name in data.datasets}
     cached = frozenset(name for name in DATASETS.built_in() if name in loaded and (cache_folder() / name).is_dir())
+    if any(job.experiment.workload.name for job in jobs) and (cache_folder() / calibration.FOLDER).is_dir():
+        cached |= {calibration.FOLDER}  # so that every worker sizes the workload alike
     contents |= {f"{_CACHE}/{name}": cache_folder() / name for name in cached}
     return InputBundle(pack(contents), moved, cached, bool(objects))
 

@@ -28,7 +28,7 @@ class CellJob:
     def describe(self) -> Description:
         """Raises Refused if it cannot run, and Failed if users' code crashes or stalls as it is loaded."""
         if names_code(as_table(self.experiment)):
-            return supervise(self._describe, Observer(), warm_context())
+            return supervise(self._describe, Observer(), warm_context(self.experiment))
         return self._describe()
 
     def _describe(self, _: Observer | None = None) -> Description:

@@ -109,9 +109,9 @@ def run_grid(
 def _run(
     jobs: Sequence[CellJob], observer: ComparisonObserver, workers: int | None, cluster: str | None
 ) -> Generator[Advanced | Ended, None, None]:
-    if cluster is None:
-        yield from run_here(jobs, workers or usable_cores(), warm_context())
-    elif jobs:
+    if jobs and cluster is None:
+        yield from run_here(jobs, workers or usable_cores(), warm_context(jobs[0].experiment))
+    elif jobs and cluster is not None:
         try:
             from lowtide.comparison.cluster import run_on_cluster
         except ModuleNotFoundError as error:

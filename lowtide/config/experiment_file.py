@@ -77,7 +77,7 @@ def _out_of_bounds(value: Any, key: str, kinds: Mapping[str, Any]) -> Iterator[t
     """One bound for every number and duration, so that none overflows later. Each setting has its own range too."""
     if isinstance(value, dict):
         for name, item in value.items():
-            if (inner := f"{key}.{name}" if key else name) in kinds and inner != "seed":
+            if (inner := f"{key}.{name}" if key else name) in kinds and inner not in ("seed", "workload.macs"):
                 yield from _out_of_bounds(item, inner, kinds)
     elif isinstance(value, list):
         for item in value:

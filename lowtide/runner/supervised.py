@@ -22,20 +22,22 @@ from lowtide_core.processes.supervisor import Crashed, supervise
 from lowtide_core.runtime.policy import RunPolicy
 from lowtide_core.settings import as_table
 
-_SLOW_TO_IMPORT = [__name__, "lowtide.simulation.replay", "lowtide_core.learning.backends.torch.trainer"]
+_SLOW_TO_IMPORT = [__name__, "lowtide.simulation.replay"]
+_TRAINER = "lowtide_core.learning.backends.torch.trainer"
 
 
-def warm_context(*, may_fork: bool = True) -> Context:
-    """Its processes start with torch imported: as forks of this process or, failing that, of a server."""
+def warm_context(experiment: Experiment, *, may_fork: bool = True) -> Context:
+    """Its processes start with their imports done: as forks of this process or, failing that, of a server."""
+    modules = _SLOW_TO_IMPORT + [_TRAINER] * (not experiment.workload.name)  # a user's workload may not need torch
     context = process_context()
     if may_fork and context.get_start_method() == "fork":
-        for module in _SLOW_TO_IMPORT:
+        for module in modules:
             importlib.import_module(module)
         return context
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return context
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(_SLOW_TO_IMPORT)
+    server.set_forkserver_preload(modules)
     return server
 
 
@@ -84,7 +86,7 @@ def _supervise(
     # Merely asking whether CUDA is available bars it in a fork, and the caller may have. Counting devices does not.
     forks = process_context().get_start_method() == "fork" and not (torch and torch.cuda.device_count())
     try:
-        context = warm_context() if forks else multiprocessing.get_context("spawn")
+        context = warm_context(experiment) if forks else multiprocessing.get_context("spawn")
         return supervise(run, observer, context, awaited=["committed"])
     except (Crashed, KeyboardInterrupt) as error:
         if _summarised_at(out) != before:  # or the process never opened that folder

@@ -22,10 +22,10 @@ def hindsight_grams(resolved: ResolvedExperiment, devices: Sequence[DeviceConfig
     """The optimum under the experiment's floor, cap and ban on two rounds running, proven to 1 part in 100,000.
 
     None if no schedule fills every round under those rules, if the mode's training does not follow the
-    schedule, or if the run is too large.
+    schedule, if the run is too large, or if a device's size is unknown until it has trained.
     """
     experiment, selection, size = resolved.experiment, resolved.experiment.selection, len(devices)
-    if experiment.mode not in _MODES or size * experiment.rounds > MOST_CHOICES:
+    if experiment.mode not in _MODES or size * experiment.rounds > MOST_CHOICES or not resolved.workload.knows_samples:
         return None
     trainings = experiment.rounds * selection.per_round
     if not size * selection.min_selections <= trainings <= size * selection.max_selections:

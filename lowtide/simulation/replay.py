@@ -92,6 +92,6 @@ def replay(handle: RunHandle, workers: int | None = None) -> None:
 
 def virtual_round_s(resolved: ResolvedExperiment) -> float:
     """Long enough for the slowest device to probe and train, so that leases end just in time."""
-    work_size = resolved.workload.work_size(resolved.config.model_spec.samples or 1)
+    work_size = resolved.workload.work_size(resolved.workload.typical_samples)
     slowest_s = max(profile.cost(work_size).seconds for profile in resolved.profiles)
     return min(1.2 * slowest_s, resolved.deadline_s) + 0.5

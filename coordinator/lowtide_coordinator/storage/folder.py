@@ -16,7 +16,7 @@ import safetensors.numpy
 from lowtide_coordinator.aggregation.global_model import GlobalModel, checkpoint_key
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
-from lowtide_coordinator.storage.description import describe, differences, grid_hours
+from lowtide_coordinator.storage.description import describe, differences, grid_hours, with_stored_work
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
 from lowtide_coordinator.storage.extension import SCRATCH, extended, extends
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
@@ -26,6 +26,7 @@ from lowtide_coordinator.storage.status import LOCK
 from lowtide_coordinator.storage.store import Store
 from lowtide_coordinator.storage.summary import Summary, summarise
 from lowtide_coordinator.storage.untrained import why_untrained
+from lowtide_core.data.settings import Data
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.files import write_atomically
 from lowtide_core.locks import locked
@@ -35,7 +36,7 @@ from lowtide_core.runtime.blob_store import FolderBlobStore, MemoryBlobStore
 
 _SUMMARY_EVERY_S = 5.0
 _OUTPUTS = ["summary.json", "experiment.json", "rounds.csv", "ledger.csv", "model.safetensors", "report.html"]
-_OUTPUTS += ["pretrained"]
+_OUTPUTS += ["pretrained", "data.json"]
 
 
 class RunFolder:
@@ -53,6 +54,7 @@ class RunFolder:
             resolved = prepare(dataclasses.replace(resolved.experiment, accounting=stored.accounting), resolved.policy)
         if stored.format == 1:
             resolved = with_format_1_scaling(resolved)
+        resolved = with_stored_work(resolved, store)
         self.resolved = resolved.started_at(stored.clock_start, foresight=stored.format == 1)
         self._seconds_before, self._opened_at = store.value("seconds") or 0.0, time.monotonic()
         store.resume()
@@ -85,10 +87,6 @@ class RunFolder:
             content = safetensors.numpy.save(state)
             write_atomically(self.path / "model.safetensors", content, durable=True)
             self.store.set_value("model_sha256", hashlib.sha256(content).hexdigest())
-            if not self.resolved.mode.has_global_model:  # its rounds score the devices' models, and not this one
-                test, _ = model.evaluate(self.store.progress().round - 1)
-                if "accuracy" in test:
-                    self.store.set_value("model_accuracy", test["accuracy"])
             self.resolved.workload.save_extras(model.output, self.path)
             self._keep_for_rebuilding()
         self._export()
@@ -109,6 +107,8 @@ class RunFolder:
         """What it takes to build the model again without the data."""
         workload = self.resolved.workload
         self.store.set_value("workload", records.pack((workload.config, workload.spec)))
+        if not workload.config.data.is_built_in:  # with the scaling of its columns, and its classes' names
+            _write_json(self.path / "data.json", workload.config.data.public())
         if is_object_reference(workload.config.model.name):
             (self.path / FOLDER).mkdir(exist_ok=True)
             shutil.copy(stored_file(workload.config.model.name), self.path / FOLDER)
@@ -152,7 +152,7 @@ def _write_stopped(path: Path, store: Store, error: BaseException) -> None:
     _write_json(path / "summary.json", summarise(store))
 
 
-def _write_json(path: Path, record: Summary | Description) -> None:
+def _write_json(path: Path, record: Summary | Description | Data) -> None:
     write_atomically(path, json.dumps(dataclasses.asdict(record), indent=2).encode() + b"\n")
 
 

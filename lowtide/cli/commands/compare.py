@@ -36,7 +36,7 @@ def compare(
     require(vary or seeds, "Say what to compare, such as --vary selection.strategy=random,ca-fcs, or --seeds 5.")
     fixed, varied = parse_settings(settings or ()), parse_variations(vary or ())
     run = functools.partial(
-        api.compare, out=out, workers=workers, cluster=cluster, target_accuracy=target_accuracy or target
+        api.compare, out=out, workers=workers, cluster=cluster, target=target, target_accuracy=target_accuracy
     )
     comparison = run(experiment, fixed, vary=varied, seeds=seeds, train=not no_train, report=True, progress=True)
     if as_json:
