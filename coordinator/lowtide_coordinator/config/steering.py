@@ -46,7 +46,7 @@ def check_steering(experiment: Experiment, strategy: Strategy, workload: Resolve
     stop_targets(experiment, own_metric(experiment))
     if (experiment.metric or experiment.stop.needs_validation) and (cure := workload.why_no_scores()):
         raise Refused(f"There are no scores for {'metric' if experiment.metric else '[stop]'} to go by. {cure}")
-    by_devices = trains_with_held_out(workload.config) and experiment.mode != "centralized"
+    by_devices = trains_with_held_out(workload.config) and experiment.mode not in ("centralized", "split")
     stop_needs = experiment.stop.needs_validation and not (experiment.workload.name or by_devices)
     if (stop_needs or strategy.needs_validation) and (cure := workload.why_no_validation()):
         reader = "[stop]" if stop_needs else experiment.selection.strategy

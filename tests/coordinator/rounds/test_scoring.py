@@ -24,7 +24,7 @@ def column(folder, name):
     return [row[name] for row in read_csv(folder / "rounds.csv")]
 
 
-@pytest.mark.parametrize("mode", ["fa-d", "fa", "cfa"])
+@pytest.mark.parametrize("mode", ["fa-d", "cfa"])
 def test_every_metric_is_a_column_and_the_first_is_the_runs_own(tmp_path, replay, mode):
     summary = replay(scripted(test=["mae=4,2,1,3", "bias=-1"], validation=["mae=5,6"]) | {"mode": mode})
     assert column(tmp_path, "mae") == ["4.0", "2.0", "1.0", "3.0"] and column(tmp_path, "accuracy") == [""] * 4

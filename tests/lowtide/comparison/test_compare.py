@@ -10,6 +10,7 @@ from lowtide.cli import app
 from lowtide.cli.comparison_display import table_lines
 from lowtide_core.locks import locked
 from tests.support import TINY, as_options, read_csv, run_tiny
+from tests.support.scripted import scripted
 
 STRATEGIES = {"selection.strategy": ["random", "ca-fcs"]}
 
@@ -110,13 +111,19 @@ def test_a_failed_cell_starts_anew_once_its_file_is_mended_but_a_finished_one_is
 
 def test_a_folder_that_holds_something_else_is_refused_and_left_alone(compared):
     before = (compared.folder / "comparison.json").read_bytes()
-    with pytest.raises(lowtide.Refused, match="rounds was 4 and is now 5"):
-        lowtide.compare(None, TINY | {"rounds": 5}, vary=STRATEGIES, out=compared.folder)
+    with pytest.raises(lowtide.Refused, match="epochs was 1 and is now 2"):
+        lowtide.compare(None, TINY | {"training.epochs": 2}, vary=STRATEGIES, out=compared.folder)
     with pytest.raises(lowtide.Refused, match="not a comparison's"):
         lowtide.compare(None, TINY, vary=STRATEGIES, out=compared.folder / compared.cells[0].folder)
     with locked(compared.folder / ".lock", ""), pytest.raises(lowtide.Refused, match="Another comparison"):
         lowtide.compare(None, TINY, vary=STRATEGIES, out=compared.folder)
     assert (compared.folder / "comparison.json").read_bytes() == before
+
+
+def test_a_target_without_a_goal_is_refused_as_the_first_cell_ends_and_is_not_kept(tmp_path):
+    with pytest.raises(lowtide.Refused, match="goal = "):
+        lowtide.compare(None, scripted(test=["skill=1"]) | {"rounds": 1}, seeds=3, target=2, out=tmp_path, workers=1)
+    assert len(lowtide.read_comparison(tmp_path).cells) == 1
 
 
 @pytest.mark.parametrize(
