@@ -22,13 +22,19 @@ def with_rounds_of(stored: Description, experiment: TomlTable) -> Description:
     return dataclasses.replace(stored, experiment=merged(stored.experiment, changes))
 
 
+def refuse_differences(folder: Path, stored: Description, wanted: Description) -> None:
+    if found := differences(stored, wanted):
+        raise Refused(f"{folder} holds another experiment: {'; '.join(found[:4])}. Choose another --out.")
+
+
 def extends(folder: Path, wanted: Description) -> bool:
     """Whether the run there has finished, and `wanted` is that run with more rounds. Refused if it cannot carry on."""
     with Record.open(folder) as record:
         stored, progress, finished = record.description(), record.progress(), record.value("exported")
     had, wants = stored.experiment["rounds"], wanted.experiment["rounds"]
-    if not finished or had == wants or differences(with_rounds_of(stored, wanted.experiment), wanted):
+    if not finished or had == wants:
         return False
+    refuse_differences(folder, with_rounds_of(stored, wanted.experiment), wanted)
     require(
         wants > had,
         f"{folder} holds another experiment: rounds was {had} and is now {wants}. A finished run can be extended, "

@@ -16,9 +16,9 @@ import safetensors.numpy
 from lowtide_coordinator.aggregation.global_model import GlobalModel, checkpoint_key
 from lowtide_coordinator.config.resolved import ResolvedExperiment, prepare
 from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
-from lowtide_coordinator.storage.description import describe, differences, grid_hours, with_stored_work
+from lowtide_coordinator.storage.description import describe, grid_hours, with_stored_work
 from lowtide_coordinator.storage.exports import RoundsFile, write_ledger
-from lowtide_coordinator.storage.extension import SCRATCH, extended, extends
+from lowtide_coordinator.storage.extension import SCRATCH, extended, extends, refuse_differences
 from lowtide_coordinator.storage.migration import upgrade_blobs, upgrade_tables, with_format_1_scaling
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_coordinator.storage.record import DATABASE, Description, Record
@@ -214,8 +214,7 @@ def has_ended(path: Path) -> bool:
 def _check_same(path: Path, description: Description) -> bool:
     """Whether the run there has finished."""
     with Record.open(path) as record:
-        if found := differences(record.description(), description):
-            raise Refused(f"{path} holds another experiment: {'; '.join(found[:4])}. Choose another --out.")
+        refuse_differences(path, record.description(), description)
         finished = bool(record.value("exported"))
         require(finished or record.can_resume(), f"The run in {path} ended with nothing trained. Choose another --out.")
         return finished

@@ -32,10 +32,9 @@ def STRATEGY(fleet):
     return fleet.draw(fleet.available, fleet.per_round)
 """
 MODEL = """
-from torch import nn
-
 def build(shape, classes):
-    return nn.Linear(shape[0], classes)
+    from layers import Linear
+    return Linear(shape[0], classes)
 """
 
 
@@ -71,9 +70,11 @@ def test_a_cluster_with_no_shared_folder_and_a_killed_worker_gives_the_same_resu
     own.mkdir()
     (own / "strategy.py").write_text(STRATEGY)
     (own / "model.py").write_text(MODEL)
+    (own / "layers.py").write_text("from torch.nn import Linear")
     inputs = np.random.default_rng(0).normal(size=(400, 5)).astype(np.float32)
     np.savez(own / "data.npz", x=inputs, y=(inputs[:, 0] > 0).astype(int))
     settings = TINY | {"model.name": f"{own}/model.py:build", "data.dataset": f"{own}/data.npz"}
+    settings["training.loss"] = lambda scores, labels: scores.softmax(1)[range(len(labels)), labels].log().mean().neg()
     grid = {"vary": {"selection.strategy": [f"{own}/strategy.py"]}, "seeds": 3}
     scheduler_file = tmp_path / "scheduler.json"
     dask("scheduler", "--port", "0", "--scheduler-file", scheduler_file)
@@ -114,6 +115,7 @@ def test_a_cluster_with_no_shared_folder_and_a_killed_worker_gives_the_same_resu
         here, there = local.result(cell), remote.result(cell)
         assert there.description == here.description
         assert (there.summary.model_sha256, there.summary.grams) == (here.summary.model_sha256, here.summary.grams)
+    assert remote.result(remote.cells[0]).model().in_features == 5
     assert not list(tmp_path.glob("machine-2/**/data.npz"))
 
 

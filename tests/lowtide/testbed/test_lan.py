@@ -50,6 +50,15 @@ def test_three_devices_run_one_experiment_after_another_to_a_replays_model(tmp_p
             assert summary.selections == {"a": 2, "b": 2, "c": 2}
 
 
+def test_a_finished_run_is_extended_with_the_state_of_its_devices(tmp_path):
+    testbed, settings = make_testbed(tmp_path, "a", "b"), SMALL | {"algorithm.name": "scaffold"}
+    with running_broker(testbed), agents(testbed, "a", "b"):
+        for rounds in (2, 4):
+            summary, _ = run_on_testbed(testbed, None, settings | {"rounds": rounds}, tmp_path / "run", Observer())
+    whole = run_tiny(tmp_path / "replay", settings | {"rounds": 4, "fleet.devices": 2, "selection.per_round": 1})
+    assert (summary.model_sha256, summary.selections) == (whole.model_sha256, {"a": 2, "b": 2})
+
+
 def test_an_agent_waits_for_a_broker_that_is_down_and_has_moved(tmp_path):
     testbed = make_testbed(tmp_path, "a")
     moved = replace(testbed, settings=replace(testbed.settings, host="127.0.0.2"))
