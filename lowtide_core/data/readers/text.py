@@ -49,21 +49,27 @@ def read_text(path: Path, data: Data) -> Dataset:
     has one for each class, and each line is an example. Anything else is for language modelling.
     """
     by_name = {entry.stem.lower(): entry for entry in _entries(path)} if path.is_dir() else {}
-    train, test = (
-        next((by_name[n] for n in names if n in by_name), None) for names in (("train", "training"), TEST_NAMES)
+    train = by_name.get("train") or by_name.get("training")
+    # Without a training split, "valid" may be the name of a class.
+    test_names = TEST_NAMES if train else ("test",) if len(by_name) > 1 else ()
+    test = next((by_name[name] for name in test_names if name in by_name), None)
+    splits = [_split(place, test, data) for place in (train or path, test) if place]
+    require(
+        (splits[0][1] is None) == (splits[-1][1] is None),
+        f"{test} is not laid out as the training text is. Give both a file, or both a subfolder, for each class.",
     )
-    places = [place for place in ((train, test) if train else (path,)) if place]
-    return from_texts([_split(place, data) for place in places], data, str(path))
+    return from_texts(splits, data, str(path))
 
 
-def _split(place: Path, data: Data) -> Split:
-    folders = [entry for entry in _entries(place) if entry.is_dir()] if place.is_dir() else []
+def _split(place: Path, left_out: Path | None, data: Data) -> Split:
+    found = [entry for entry in _entries(place) if entry != left_out] if place.is_dir() else [place]
+    folders, files = [entry for entry in found if entry.is_dir()], [file for entry in found for file in _files(entry)]
     if folders and data.task != "tokens":
         labelled = [(_read(file).strip(), folder.name) for folder in folders for file in _files(folder)]
-    elif place.is_dir() and data.task == "classification":
-        labelled = [(line.strip(), file.stem) for file in _files(place) for line in _read(file).split("\n")]
+    elif data.task == "classification" and place.is_dir():
+        labelled = [(line.strip(), file.stem) for file in files for line in _read(file).split("\n")]
     else:
-        return list(map(_read, _files(place))), None
+        return list(map(_read, files)), None
     return [text for text, _ in labelled if text], [name for text, name in labelled if text]
 
 
