@@ -146,7 +146,7 @@ def _splits(path: Path) -> tuple[list[Any], list[Any]]:
     """The training split, and those that might serve as the test set, the best first."""
     hub.require_extra("datasets", f"Reading {path}")
     import datasets
-    import pyarrow.parquet
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     with refusing_failure(f"{path} cannot be read", "Write it again with save_to_disk or to_parquet."):
         if files := _parquet_files(path):

@@ -6,14 +6,14 @@ from typing import Any
 
 from lowtide_core.data.datasets import Dataset
 from lowtide_core.data.readers.arrays import from_pairs
-from lowtide_core.data.readers.listing import TEST_NAMES, entries
+from lowtide_core.data.readers.images import is_image
+from lowtide_core.data.readers.listing import NOTES, TEST_NAMES, entries
 from lowtide_core.data.settings import Data
 from lowtide_core.data.tokenizer import open_tokenizer
 from lowtide_core.errors import require
 from lowtide_core.files import decode_text, read_bytes
 
 _MAX_BYTES = 256 << 20  # of one file
-_NOTES = ("readme", "license", "licence")  # beside the data, and no part of it
 
 Split = tuple[Sequence[str], Any]  # texts, with their labels or None
 
@@ -34,12 +34,12 @@ def from_texts(splits: Sequence[Split], data: Data, origin: str) -> Dataset:
 
 
 def is_text(path: Path) -> bool:
-    """Whether it is a `.txt` file, or a folder in which the first file, at any depth, and all beside it are."""
+    """Whether it is a `.txt` file, or a folder whose first subfolder, at any depth, has some and no images."""
     if not path.is_dir():
         return path.suffix.lower() == ".txt"
     found = _entries(path)
     folders = [entry for entry in found if entry.is_dir() and not entry.is_symlink()]
-    return is_text(folders[0]) if folders else bool(found) and all(map(is_text, found))
+    return is_text(folders[0]) if folders else any(map(is_text, found)) and not any(map(is_image, found))
 
 
 def read_text(path: Path, data: Data) -> Dataset:
@@ -74,7 +74,7 @@ def _split(place: Path, left_out: Path | None, data: Data) -> Split:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.is_dir() or entry.stem.lower() not in _NOTES]
+    return [entry for entry in entries(folder) if entry.is_dir() or entry.stem.lower() not in NOTES]
 
 
 def _files(place: Path) -> list[Path]:
