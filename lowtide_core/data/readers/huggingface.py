@@ -38,17 +38,27 @@ def is_saved(path: Path) -> bool:
 
 def saved_devices(path: Path, data: Data) -> list[str]:
     """The values of `data.device_column` in the training split, in counting order."""
-    return sorted(set(_devices(_splits(path)[0][0], data, path).tolist()), key=counting_order)
+    return sorted(set(_devices(_splits(path)[0], data, path).tolist()), key=counting_order)
 
 
 def read_saved(path: Path, data: Data, device: str | None = None) -> Dataset:
     """With a `device`, only the rows that `data.device_column` gives to it."""
-    train, tests = _splits(path)
-    target, origin = _target(train[0], data, path), str(path)
-    splits = [_labelled(split, target) for split in (*train, *tests)]
+    return from_splits(_splits(path), data, str(path), device)
+
+
+def is_split(value: object) -> bool:
+    """Whether it is a `datasets.Dataset` with no format or transform, which make it a torch Dataset."""
+    return type(value).__module__ == "datasets.arrow_dataset" and getattr(value, "format", {}).get("type") is None
+
+
+def from_splits(splits: Sequence[Any], data: Data, origin: str, device: str | None = None) -> Dataset:
+    """The training split, then those that might serve as the test set, the best first."""
+    target = _target(splits[0], data, origin)
+    splits = [_labelled(split.with_format(None), target) for split in splits]
     if device is not None:
         splits = [
-            split.select(np.flatnonzero(_devices(split, data, path) == device), keep_in_memory=True) for split in splits
+            split.select(np.flatnonzero(_devices(split, data, origin) == device), keep_in_memory=True)
+            for split in splits
         ]
     require(len(splits[0]), f"{origin} has no labelled rows to train on.")
     splits = [split for split in splits if len(split)][:2]
@@ -101,11 +111,10 @@ def _token_ids(splits: Sequence[Any], target: str | None, data: Data, origin: st
         if np.ndim(labels[0]):
             labels = np.where(inputs["attention_mask"], _padded(labels, length, IGNORED), IGNORED)
         pairs.append((inputs, labels))
-    # transformers' language models take labels that equal the ids, and shift them themselves.
+    # Labels that equal the ids are a language model's, and `from_pairs` shifts them.
     if not all(y.ndim == 2 and ((y == x["input_ids"]) | (y == IGNORED)).all() for x, y in pairs):
         return from_pairs(pairs, origin, data.task)
-    shifted = [(x, np.pad(y[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)) for x, y in pairs]
-    dataset = from_pairs(shifted, origin, "tokens")
+    dataset = from_pairs(pairs, origin, "tokens")
     with contextlib.suppress(Refused):  # ids need no tokenizer, but it knows the whole vocabulary
         return replace(dataset, classes=max(dataset.classes, open_tokenizer(data).vocabulary * bool(data.tokenizer)))
     return dataset
@@ -120,8 +129,8 @@ def _padded(rows: Sequence[Any], length: int, padding: int) -> NDArray[np.int32]
 
 def _images(splits: Sequence[Any], column: str, data: Data, origin: str) -> list[NDArray[np.uint8]]:
     cells = [cell for split in splits for cell in split.with_format("arrow")[column].to_pylist()]
-    require(all(cell and cell["bytes"] for cell in cells), f"{origin} lacks some images. Save it with save_to_disk.")
-    sources = [(cell["bytes"], f"image {row} of {origin}") for row, cell in enumerate(cells)]
+    require(all(cells), f"{origin} has rows without an image. Leave them out.")
+    sources = [(cell["bytes"] or Path(cell["path"]), f"image {row} of {origin}") for row, cell in enumerate(cells)]
     return np.split(decode_all(sources, origin, data.shape or None), [len(splits[0])])[: len(splits)]
 
 
@@ -142,8 +151,7 @@ def _frame(split: Any, target: str | None, names: Sequence[str]) -> Any:
     return frame
 
 
-def _splits(path: Path) -> tuple[list[Any], list[Any]]:
-    """The training split, and those that might serve as the test set, the best first."""
+def _splits(path: Path) -> list[Any]:
     hub.require_extra("datasets", f"Reading {path}")
     import datasets
     import pyarrow.parquet  # type: ignore[import-untyped]
@@ -158,7 +166,7 @@ def _splits(path: Path) -> tuple[list[Any], list[Any]]:
     train = [found[name] for name in _TRAIN_NAMES if name in found] or [*found.values()] * (len(found) == 1)
     require(train, f"{path} has the splits {', '.join(found)}. Name the one to train on 'train'.")
     tests = [found[name] for name in TEST_NAMES if name in found and len(found) > 1]
-    return [train[0].with_format(None)], [split.with_format(None) for split in tests]
+    return [train[0], *tests]
 
 
 def _is_parquet(path: Path) -> bool:
@@ -175,9 +183,9 @@ def _parquet_files(path: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _target(split: Any, data: Data, path: Path) -> str | None:
+def _target(split: Any, data: Data, origin: str) -> str | None:
     if data.target:
-        _feature(split, data.target[0], path)
+        _feature(split, data.target[0], origin)
         return data.target[0]
     if data.task == "tokens" and not any(_is_list(split.features.get(name)) for name in split.features):
         return None  # its text is for language modelling, whatever else it has
@@ -194,8 +202,8 @@ def _labelled(split: Any, target: str | None) -> Any:
     return split.select(np.flatnonzero(_arrays(split, [str(target)]) > _NO_LABEL), keep_in_memory=True)
 
 
-def _devices(split: Any, data: Data, path: Path) -> NDArray[np.str_]:
-    _feature(split, str(data.device_column), path)
+def _devices(split: Any, data: Data, origin: object) -> NDArray[np.str_]:
+    _feature(split, str(data.device_column), origin)
     return np.asarray(_arrays(split, [str(data.device_column)]), str)
 
 

@@ -33,6 +33,12 @@ def from_texts(splits: Sequence[Split], data: Data, origin: str) -> Dataset:
     return Dataset.of(train, test[0] if test else None, tokenizer.vocabulary)
 
 
+def are_texts(values: Any) -> bool:
+    """Whether it is a list, an array or a column of strings."""
+    is_column = isinstance(values, list) or getattr(values, "ndim", None) == 1
+    return is_column and len(values) > 0 and all(isinstance(value, str) for value in values)
+
+
 def is_text(path: Path) -> bool:
     """Whether it is a `.txt` file, or a folder whose first subfolder, at any depth, has some and no images."""
     if not path.is_dir():

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+_MODES = ("training", "_kernels_mode")  # which `train` and `eval` set before each use; the second is transformers'
 _LARGE = 1 << 18  # values in a frozen weight, above which it is sampled
 _STRIDE = 61  # a prime, so that the sample meets every column; it meets every row that is at least this long
 
@@ -55,7 +56,7 @@ class _Walker(pickle.Pickler):
                 known = id(value) in self._overwritten
                 return tuple(value.shape), value.requires_grad, None if known else _content(value)
             case nn.Module() if not isinstance(value, torch.jit.ScriptModule):
-                return type(value), {name: part for name, part in vars(value).items() if name != "training"}
+                return type(value), {name: part for name, part in vars(value).items() if name not in _MODES}
             case type() | types.FunctionType() if (value.__module__ or "").partition(".")[0] != self._package:
                 return value.__qualname__
             case type():
