@@ -79,8 +79,6 @@ def _training(plain: Experiment, given: TomlTable) -> TomlTable:
         return {"optimizer": optimizer, "learning_rate": regression_rate * share}
     if (plain.data.task or training.implied_task) == "regression":
         return {"learning_rate": regression_rate}
-    if optimizer == "adam" and not training.optimizer_args:
-        rate = Training.learning_rate  # results with plain Adam must repeat from one release to the next
     if plain.data.is_built_in or plain.data.task or rate == regression_rate:
         return {"learning_rate": rate}
     return {"learning_rate": rate, "regression_learning_rate": regression_rate}  # only the data can tell

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from device_agent.config.from_join_file import open_device, with_full_paths
 from device_agent.config.join_file import read_join_file
 from lowtide.testbed.enrolment import enroll
 from lowtide.testbed.folder import Testbed
+from lowtide_coordinator.storage.description import differences
 from lowtide_profiles.library import load_profile
 from tests.support import read_csv
 
@@ -95,3 +97,10 @@ def test_a_testbed_its_join_file_and_a_profile_open(stored, tmp_path):
     device = open_device(with_full_paths(join, Path.cwd(), tmp_path, {}), tmp_path)
     assert device.signal.actual(1704067200, 1704074400) == 200 and device.allows == {"details"}
     assert device.estimator.profile.workloads == load_profile("board.toml").workloads != ()
+
+
+@pytest.mark.parametrize(("dataset", "found"), [("/mine.py:load", []), ("/mine.npz", ["its data has changed"])])
+def test_a_torch_dataset_that_is_now_read_lazily_is_no_change_of_data(stored, dataset, found):
+    old = lowtide.read("unfinished/fa-d").description
+    old.experiment["data"]["dataset"] = dataset
+    assert differences(old, replace(old, format=2, hashes=old.hashes | {"data": "another"})) == found

@@ -23,7 +23,7 @@ from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
 from lowtide_core.format_1 import mark_traces
 from lowtide_core.learning.workloads.custom import CustomWorkload
-from lowtide_core.plugins import imported_files
+from lowtide_core.plugins import imported_files, names_code
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import POLICIES, RunKind
 from lowtide_core.settings import as_table
@@ -66,8 +66,10 @@ def describe(resolved: ResolvedExperiment) -> Description:
 
 
 def differences(stored: Description, wanted: Description) -> list[str]:
-    """Format 1 hashed profiles as records that had fewer fields."""
-    hashes = {name: h for name, h in stored.hashes.items() if stored.format > 1 or not name.startswith("profile ")}
+    """Format 1 hashed profiles as records that had fewer fields, and read a function's torch Dataset whole."""
+    data = stored.experiment["data"]
+    outdated = ("profile ", *(["data"] if names_code([data["dataset"], data.get("stages")]) else []))
+    hashes = {name: h for name, h in stored.hashes.items() if stored.format > 1 or not name.startswith(outdated)}
     found = changed_settings(stored, wanted.experiment, wanted.kind)
     return found or [f"its {name} has changed" for name, h in hashes.items() if wanted.hashes.get(name) != h]
 

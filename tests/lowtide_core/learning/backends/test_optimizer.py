@@ -129,7 +129,7 @@ def test_an_optimiser_that_cannot_work_is_refused_at_the_start(settings, cause):
     ("settings", "optimizer", "rate"),
     [
         ({}, "sgd", 0.1),
-        ({"training.optimizer": "adam"}, "adam", 0.1),
+        ({"training.optimizer": "adam"}, "adam", 0.001),
         ({"training.optimizer": "adamw"}, "adamw", 0.001),
         ({"training.optimizer": "adamw", "training.learning_rate": 0.1}, "adamw", 0.1),
         ({"training.loss": "mae"}, "sgd", 0.01),
