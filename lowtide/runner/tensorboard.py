@@ -1,6 +1,5 @@
 """TensorBoard's files, which are a view of rounds.csv."""
 
-import contextlib
 import csv
 import importlib.util
 import io
@@ -65,9 +64,8 @@ class TensorBoardLog(Observer):
                 self._grams += float(row["grams_total"])
                 events.append(event := Event(step=int(row["round"])))
                 for tag, cell in ({"grams": self._grams} | row).items():
-                    with contextlib.suppress(ValueError):  # it is empty
-                        if tag not in _WORDS:
-                            event.summary.value.add(tag=tag, simple_value=float(cell))
+                    if tag not in _WORDS and cell != "":
+                        event.summary.value.add(tag=tag, simple_value=float(cell))
             for event in events:
                 event.wall_time = time.time()
                 RecordWriter(file).write(event.SerializeToString())

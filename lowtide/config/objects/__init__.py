@@ -27,7 +27,7 @@ from lowtide_core.settings import keys_of
 
 _DATA, _STAGES, _START = "data.dataset", "data.stages", "model.start_from"
 _TYPES, _REFS = dict(keys_of(Experiment)), file_refs(Experiment)
-_PLAIN = str | os.PathLike | int | float | date | np.generic | None
+_PLAIN = (str, os.PathLike, int, float, date, np.generic, type(None))
 
 
 class ObjectStore:
@@ -57,6 +57,7 @@ class ObjectStore:
             if isinstance(value, Result):
                 return str(value.folder)
             return self._store(key, value.state_dict() if hasattr(value, "state_dict") else value, "weights")
+        require(key != "data" or isinstance(value, Mapping), "data is a table of keys. Give the data as data.dataset.")
         if key == _DATA:
             return self._store_data(key, value)
         if isinstance(value, list | tuple | range):
@@ -70,10 +71,12 @@ class ObjectStore:
             f"{key} is a {type(value).__name__}, but arguments are sent to devices, so they are only numbers, text, "
             "lists and dicts. Give an instance that holds it, or use it in the code directly.",
         )
-        if isinstance(value, np.ndarray):
-            return value.tolist()
-        hint = suggestion(key, [_DATA, *(name for name, ref in _REFS.items() if ref.takes_code)])
-        raise Refused(f"{key} is a {type(value).__name__}, but that key takes no Python object. {hint}")
+        if key == "training.optimizer" and isinstance(value, type) and value.__module__.startswith("torch.optim."):
+            return value.__name__.lower()
+        if callable(value):
+            hint = suggestion(key, [_DATA, *(name for name, ref in _REFS.items() if ref.takes_code)])
+            raise Refused(f"{key} is {_name_of(value)}, but that key takes no Python object. {hint}")
+        return value.tolist() if isinstance(value, np.ndarray) else value  # the key's type then judges it
 
     @functools.cached_property
     def _folder(self) -> Path:

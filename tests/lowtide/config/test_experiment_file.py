@@ -75,7 +75,7 @@ NUMBERS = [
 def test_every_numeric_setting_refuses_an_absurd_number(absurd):
     assert "training.learning_rate" in NUMBERS
     for key in NUMBERS:
-        with pytest.raises(Refused, match=f"{key}|digits"):
+        with pytest.raises(Refused, match=f"{key}|macs must be|digits"):
             load_experiment(None, parse_settings([f"{key}={absurd}"]))
 
 

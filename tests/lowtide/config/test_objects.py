@@ -88,7 +88,7 @@ def test_objects_give_the_run_that_files_do_and_the_model_comes_back(tmp_path):
         return (outputs.argmax(1) == targets).float().mean()
 
     objects = {"model": {"name": Net}, "data": {"dataset": (X, Y)}, "selection.strategy": lambda fleet: [0, 1]}
-    objects["training"] = {"loss": nn.CrossEntropyLoss(), "metrics": ["accuracy", hits]}
+    objects["training"] = {"loss": nn.CrossEntropyLoss(), "metrics": ["accuracy", hits], "optimizer": torch.optim.SGD}
     result = lowtide.replay(FLEET | objects, out=tmp_path / "objects", workers=2)
     for name, array in expected.weights().items():
         np.testing.assert_allclose(result.weights()[name], array, atol=1e-6)
@@ -164,6 +164,7 @@ def test_reading_a_run_never_loads_its_code(tmp_path):
         ({"workload.args": {"table": [X]}}, r"workload\.args\.table is a ndarray.*Give an instance"),
         ({"model.args.activation": nn.ReLU}, "only numbers, text"),
         ({"model": Net}, "Did you mean 'model.name'"),
+        ({"data": (X, Y)}, r"data\.dataset"),
         ({"rounds": Net}, "takes no Python object"),
         ({"workload.name": Counting(threading.Lock())}, r"workload\.name cannot be sent.*lock"),
         ({"model.name": "Net@0123456789ab"}, "Give the object itself again"),
