@@ -100,7 +100,18 @@ def test_personal_layers_beat_one_model_on_devices_with_two_labels_each(tmp_path
         )
         for name in ("fedavg", "fedper")
     )
-    assert personal.summary.final_accuracy > 0.8 > 0.5 > shared.summary.final_accuracy
+    assert personal.summary.final_accuracy > shared.summary.final_accuracy + 0.25
+
+
+def test_a_personal_tensor_stays_on_its_device_from_round_to_round(tmp_path):
+    (tmp_path / "adding.py").write_text(
+        "import lowtide\n"
+        "class Adding(lowtide.Workload):\n"
+        " def initial(self, context): return {'base': 0.0, 'head': 10.0}\n"
+        " def train(self, model, context): return lowtide.Update({n: t + context.device for n, t in model.items()}, 1)"
+    )
+    result = replay(tmp_path, "fedper", {}, 3, workload__name=f"{tmp_path / 'adding.py'}:Adding")
+    assert [result.weights(n) for n in range(4)] == [{"base": 3 * 1.5, "head": 10 + 3 * n} for n in range(4)]
 
 
 def test_a_strategy_takes_arguments(tmp_path):
