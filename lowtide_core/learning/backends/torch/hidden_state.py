@@ -5,6 +5,7 @@ That may be an attribute, a frozen weight, a buffer outside the `state_dict`, or
 
 import contextlib
 import pickle
+import sys
 import types
 import weakref
 import zlib
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from lowtide_core.plugins import is_users_module
 
 _MODES = ("training", "_kernels_mode")  # which `train` and `eval` set before each use; the second is transformers'
 _LARGE = 1 << 18  # values in a frozen weight, above which it is sampled
@@ -62,7 +65,10 @@ class _Walker(pickle.Pickler):
             case type():
                 return value.__bases__, [part for name, part in vars(value).items() if not _is_machinery(name, part)]
             case types.FunctionType():
-                used = [value.__globals__.get(name) for name in _names(value.__code__)]
+                names = list(_names(value.__code__))
+                used = [value.__globals__.get(name) for name in names]
+                imported = (*used, *(sys.modules.get(f"{self._package}.{name}") for name in names))
+                used += [vars(module).get(name) for module in filter(_is_users_file, imported) for name in names]
                 return used, list(_enclosed(value)), value.__defaults__, value.__kwdefaults__, vars(value)
             case staticmethod() | classmethod():
                 return value.__func__
@@ -85,6 +91,10 @@ def _content(tensor: torch.Tensor) -> object:
 
 def _crc(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _is_users_file(value: Any) -> bool:
+    return type(value) is types.ModuleType and is_users_module(value.__name__)
 
 
 def _is_machinery(name: str, part: object) -> bool:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from lowtide_core.learning.backends.torch.hidden_state import checksum
+from lowtide_core.learning.backends.torch.models import MODELS
 
 
 @pytest.fixture
@@ -33,3 +34,16 @@ def test_a_change_to_a_large_frozen_base_is_noticed(base, change):
     before = checksum(base)
     change(base.weight)
     assert checksum(base) != before
+
+
+@pytest.mark.parametrize("code", ["import counter\ndef build():\n    {}", "def build():\n    import counter\n    {}"])
+def test_a_change_to_a_global_of_a_file_beside_the_models_is_noticed(tmp_path, code):
+    (tmp_path / "counter.py").write_text("calls = 0")
+    (tmp_path / "model.py").write_text(code.format("counter.calls += 1"))
+    build = MODELS.load(str(tmp_path / "model.py"))
+    package = build.__module__.partition(".")[0]
+    build()
+    before = checksum(build, (), package)
+    assert checksum(build, (), package) == before is not None
+    build()
+    assert checksum(build, (), package) != before
