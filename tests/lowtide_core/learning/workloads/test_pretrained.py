@@ -163,6 +163,14 @@ def test_a_device_is_told_its_model_by_its_owner(tmp_path, models, topics):
         device(save_model(tmp_path / "other", "encoder", seed=1)).prepare(0)
 
 
+def test_a_longer_max_length_adds_no_work_where_no_text_reaches_it(models, topics):
+    def counted(length):
+        experiment = tiny(settings_for(models["encoder"], topics, {"data.max_length": length}))
+        return prepare(experiment, POLICIES["replay"]).workload.spec.step.sample_macs
+
+    assert counted(16) == pytest.approx(counted(12), rel=0.1)
+
+
 def test_padding_that_a_batch_shares_is_neither_computed_nor_counted(models):
     module, widths = build_pretrained(Model(str(models["encoder"])), "tokens", 2).eval(), []
     batch = {"input_ids": torch.tensor([[3, 4, 0, 0], [5, 0, 0, 0]])}

@@ -35,6 +35,8 @@ class Pretrained(nn.Module):
         config, processor = self.model.config, self.image_processor
         images = images.expand(-1, getattr(config, "num_channels", 3), -1, -1)
         if size := getattr(config, "image_size", None):
+            if getattr(processor, "do_center_crop", False):  # as DINOv2 is used, below the size that it was built for
+                size = processor.crop_size["height"], processor.crop_size["width"]
             images = functional.interpolate(images, size, mode="bilinear", antialias=True)
         if getattr(processor, "do_normalize", False):
             mean, std = (images.new_tensor(each).view(-1, 1, 1) for each in (processor.image_mean, processor.image_std))
