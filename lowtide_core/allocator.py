@@ -29,6 +29,12 @@ def keep_freed_buffers() -> None:
     _call("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
 
 
+def keep_freed_activations() -> None:
+    """The same for a transformer's activations, which are larger, and are freed after every batch."""
+    _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+    _call("mallopt", _M_TRIM_THRESHOLD, 512 << 20)
+
+
 def release_freed_buffers() -> None:
     """Call it before a long wait."""
     _call("malloc_trim", 0)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowtide_core import hub
+from lowtide_core.allocator import keep_freed_activations
 from lowtide_core.data.tokenizer import pretrained_tokenizer
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.learning.backends.torch.pretrained.lora import adapt_pretrained
@@ -24,6 +25,7 @@ _TASK_TYPES = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKE
 def build_pretrained(model: Model, task: str | None, outputs: int, names: Sequence[str] = ()) -> Pretrained:
     """Callers hold `exclusive`, which seeds a new head and the adapters. `names` are those of the outputs."""
     _check_arguments(model.args)
+    keep_freed_activations()
     return hub.load(model.name, "model", functools.partial(_read, model, task, outputs, names))
 
 
