@@ -277,3 +277,10 @@ def test_a_users_own_peft_model_is_not_built_again_for_each_training(tmp_path, m
     more = {"model.name": f"{tmp_path}/model.py", "data.tokenizer": f"hf:{models['decoder']}"}
     run_tiny(tmp_path / "run", settings_for("", tmp_path / "a.txt", more))
     assert capsys.readouterr().out.count("built") == 1
+
+
+def test_a_column_gives_each_device_its_rows(tmp_path):
+    columns = {"x": [[float(row)] * 2 for row in range(4)], "label": [0, 1, 0, 1], "writer": ["w10", "w2", "w2", "w10"]}
+    data = Data(device_column="writer", partition="local")
+    own = [DataLocation(str(saved(tmp_path / str(index), columns)), device=index).open(data) for index in (0, 1)]
+    assert [each.train.inputs[:, 0].tolist() for each in own] == [[1, 2], [0, 3]]
