@@ -129,7 +129,8 @@ class TaskConfig:
         name = self.model.name if self.model.name in MODELS.built_in() else CUSTOM
         model = replace(self.model, name=name, start_from=None)
         workload = replace(self.workload, name=self.workload.name and CUSTOM)
-        data = replace(self.data, tokenizer=None) if self.data.tokenizer == self.model.name else self.data
+        is_models = self.data.tokenizer == self.model.name != CUSTOM  # then a device takes it from its own model
+        data = replace(self.data, tokenizer=None) if is_models else self.data
         data, reinforcement = data.public(), self.reinforcement.public()
         config = replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
         return config._with_functions_in(CUSTOM)

@@ -7,8 +7,10 @@ from typing import Any, TypeGuard
 from lowtide_core import seeds
 from lowtide_core.data.datasets import Dataset
 from lowtide_core.data.readers.arrays import from_mapping, from_pairs
+from lowtide_core.data.readers.huggingface import from_splits, is_split
 from lowtide_core.data.readers.indexed import from_indexed, is_indexed, seeded
 from lowtide_core.data.readers.listing import TEST_NAMES
+from lowtide_core.data.readers.text import are_texts, from_texts
 from lowtide_core.data.settings import Data
 from lowtide_core.data.tables.encoding import from_frames
 from lowtide_core.errors import Refused, refusing_failure
@@ -38,6 +40,12 @@ def call(function: Callable[..., object], origin: str, data: Data, stage: int, d
             returned = tuple(returned[name] for name in ("train", *TEST_NAMES) if name in returned)[:2]
         splits: Any
         for splits in ([returned], returned if isinstance(returned, tuple | list) and len(returned) <= 2 else []):
+            if splits and all(map(is_split, splits)):
+                return from_splits(splits, data, origin)
+            if splits and all(map(are_texts, splits)):
+                return from_texts([(list(texts), None) for texts in splits], data, origin)
+            if splits and all(_is_pair(split) and are_texts(split[0]) for split in splits):
+                return from_texts([(list(texts), labels) for texts, labels in splits], data, origin)
             if splits and all(map(is_indexed, splits)):
                 return from_indexed(splits, origin, data.task)
             if splits and all(map(_is_frame, splits)) and (len(splits) == 1 or _have_same_columns(*splits)):

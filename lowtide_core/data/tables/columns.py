@@ -89,6 +89,8 @@ def _default_text(data: Data, table: Table) -> str | None:
     others = [column for column in table.columns.values() if column not in targets and column.kind == "text"]
     named = [column for column in others if words(column.name) == "text"]
     found = named or [column for column in others if data.tokenizer and _is_prose(column)]
+    if not found and data.tokenizer:  # short texts, which may repeat
+        found = [column for column in others if column.name != data.device_column and not _is_id(column)]
     require(
         len(found) <= 1,
         f"{table.name} has text in the columns {', '.join(column.name for column in found)}. Name one as data.text.",

@@ -135,7 +135,8 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         if self.received:
             return {}
         examples = self.partitions.own_held_out(context.device, context.round)
-        if not examples and (test := self.partitions.held_out("test", context.round)):
+        has_shares = self.config.data.task != "tokens"  # otherwise each device would repeat the test set's score
+        if not examples and has_shares and (test := self.partitions.held_out("test", context.round)):
             rng = seeds.stream(context.seed, "local test set", 0, context.device)  # the same in every round
             examples = test[_rows_like(self._partition(context.device, context.round).labels, test.labels, rng)]
         return self._score(model, examples, context)

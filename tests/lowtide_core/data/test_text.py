@@ -80,3 +80,18 @@ def test_a_users_model_learns_the_next_byte_from_a_file_on_each_device(tmp_path)
     settings |= {"model.name": f"{tmp_path}/model.py", "fleet.devices": 2, "training.learning_rate": 30.0}
     summary = run_tiny(tmp_path / "run", settings | {"training.metrics": ["perplexity"]})
     assert 1 < summary.metrics["perplexity"] < np.e  # each byte has one successor, and a guess scores 256
+
+
+@pytest.mark.parametrize(
+    ("returned", "labels"),
+    [("['ab', 'c'], ['yes', 'no']", [1, 0]), ("['ab', 'c']", [[98, 0, 99, 0]])],
+    ids=["labelled", "unlabelled"],
+)
+def test_a_function_may_return_strings(tmp_path, returned, labels):
+    write(tmp_path, {"data.py": f"def load(): return {returned}"})
+    assert read(tmp_path / "data.py").train.labels.tolist() == labels
+
+
+def test_with_a_tokenizer_a_tables_only_text_column_is_its_text(tmp_path):
+    write(tmp_path, {"rows.csv": "id,word,label\n" + "1,yes,1\n2,no,0\n" * 3})
+    assert texts(read(tmp_path / "rows.csv", tokenizer="bytes").train)[:2] == ["yes", "no"]

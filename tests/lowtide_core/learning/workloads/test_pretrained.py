@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -161,6 +162,15 @@ def test_a_device_is_told_its_model_by_its_owner(tmp_path, models, topics):
     assert device(shutil.copytree(models["encoder"], tmp_path / "copy")).prepare(0) == 8
     with pytest.raises(Refused, match="frozen values"):
         device(save_model(tmp_path / "other", "encoder", seed=1)).prepare(0)
+
+
+def test_a_device_does_not_read_its_text_with_another_tokenizer_than_the_runs(models, topics):
+    more = {"data.tokenizer": f"hf:{models['decoder']}"}
+    sent = tiny(settings_for(models["encoder"], topics, more)).task_config.public()
+    own = OwnFiles(model=str(models["encoder"]))
+    with pytest.raises(Refused, match="--tokenizer"):
+        DataLocation(str(topics)).open(sent.with_own_files(own).data)
+    assert sent.with_own_files(replace(own, tokenizer="hf:theirs")).data.tokenizer == "hf:theirs"
 
 
 def test_a_longer_max_length_adds_no_work_where_no_text_reaches_it(models, topics):
