@@ -12,6 +12,7 @@ import pytest
 from tests.support import ROOT, TINY
 
 UNCHECKED = "torch.*,matplotlib.*,scipy.*,distributed.*,rich.*,httpx.*,gymnasium.*,cryptography.*,PIL.*"  # for speed
+UNCHECKED += ",transformers.*,peft.*,datasets.*,tensorboard.*,tokenizers.*,huggingface_hub.*,pandas.*,pyarrow.*"
 SCRIPT = f"""
 import broker, coordinator, profiles
 import lowtide

@@ -51,7 +51,7 @@ class TroubledWorld(World):
         super().__init__(folder, mode, strategy, faults, seed, settings)
         workload = replace(self.resolved.workload, bad=troubles.bad)
         self.resolved = replace(self.resolved, workload=workload)
-        self.devices = {name: replace(d, shared=(workload, self.resolved.codec)) for name, d in self.devices.items()}
+        self.devices = {n: replace(d, shared=replace(d.shared, workload=workload)) for n, d in self.devices.items()}
         self.began, self.restores, self.failure = [], {}, ""  # each training's run, device and time
         self.known_at_restore = Counter()
         self.completed = []  # likewise, of those that ran in one piece

@@ -93,7 +93,7 @@ class RunFolder:
         summary = dataclasses.replace(summarise(self.store), status="finished")
         _write_json(self.path / "summary.json", summary)
         self.store.set_value("exported", 1)
-        if self.resolved.policy.real_devices and "data" in self.resolved.mode.needs:  # it holds devices' own examples
+        if "data" in self.resolved.mode.needs:  # it holds the devices' examples, and people share a run's folder
             shutil.rmtree(self.scratch, ignore_errors=True)
         return summary
 

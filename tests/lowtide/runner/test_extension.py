@@ -23,7 +23,6 @@ def trainings(folder):
     [
         ("replay", STATEFUL),
         ("replay", SMALL | {"mode": "cfa", "selection.strategy": "ca-fcs"}),
-        ("replay", SMALL | {"mode": "centralized"}),
         ("run", STATEFUL),
         ("dry-run", SMALL),
     ],
@@ -35,6 +34,11 @@ def test_an_extended_run_equals_one_longer_run(tmp_path, kind, settings):
     assert (parts.status, parts.model_sha256, parts.selections) == ("finished", whole.model_sha256, whole.selections)
     assert trainings(tmp_path / "parts") == trainings(tmp_path / "whole")
     assert [row["flags"] for row in read_csv(tmp_path / "parts" / "rounds.csv")] == [""] * 5
+
+
+def test_a_finished_centralized_run_keeps_none_of_the_uploaded_data(tmp_path):
+    run_tiny(tmp_path, SMALL | {"mode": "centralized", "rounds": 1})
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
 
 
 def test_an_interrupted_extension_keeps_the_finished_model_and_resumes(tmp_path):
