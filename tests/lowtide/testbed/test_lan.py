@@ -164,3 +164,7 @@ def test_mosquitto_does_not_outlive_a_killed_command(tmp_path):
 
 def test_killing_each_party_leaves_the_model_of_an_unbroken_run(tmp_path):
     assert run_with_kills(tmp_path, "amqtt", 3, seed=0, devices=1) == {"broker": 1, "coordinator": 1, "device-0": 1}
+
+
+def test_a_users_workload_under_scaffold_equals_its_replay_through_kills(tmp_path):
+    assert run_with_kills(tmp_path, "amqtt", 3, seed=0, devices=2, scaffold=True).total() == 3
