@@ -1,4 +1,4 @@
-"""Times each mode, strategy and command, small and large, through the command line and through Python.
+"""Times each mode, strategy, algorithm and command, small and large, through the command line and through Python.
 
 Usage: python -m benchmarks.features FASHION_MNIST_FOLDER [WORD]    (WORD picks the cases whose names hold it)
 """
@@ -13,6 +13,9 @@ import lowtide
 from benchmarks.scaling import measure, options
 from lowtide_coordinator.modes.base import MODES
 from lowtide_coordinator.selection.base import STRATEGIES
+from lowtide_core.learning.algorithms import ALGORITHMS
+
+WORKLOAD = f"{Path(__file__).parents[1] / 'examples/scikit/digits.py'}:Digits"
 
 
 def cases(data):
@@ -23,6 +26,12 @@ def cases(data):
             yield f"mode {mode}, {size}", base | {"mode": mode} | ({"split.cut": 3} if mode == "split" else {})
         for strategy in STRATEGIES.built_in():
             yield f"strategy {strategy}, {size}", base | {"selection.strategy": strategy, "rounds": 12}
+        for algorithm in ALGORITHMS.built_in():
+            model = (
+                {"model.name": "resnet18", "data.samples_per_device": 10, "rounds": 2} if algorithm == "fedbn" else {}
+            )
+            yield f"algorithm {algorithm}, {size}", base | model | {"algorithm.name": algorithm}
+        yield f"workload in scikit-learn, {size}", base | {"workload.name": WORKLOAD}
         yield f"recipe frugal, {size}", base | {"recipe": "frugal"}
 
 
