@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import Dataset, Examples
 from lowtide_core.data.examples import Inputs, Task
-from lowtide_core.data.readers.labels import guessed_task, read_labels, shifted
+from lowtide_core.data.readers.labels import guessed_task, labelled, read_labels
 from lowtide_core.errors import Refused, require
 
 INPUT_WORDS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
@@ -71,9 +71,10 @@ def from_mapping(arrays: Mapping[str, Any], origin: str, task: Task | None) -> D
 def from_pairs(pairs: Sequence[Pair], origin: str, task: Task | None = None) -> Dataset:
     """The training examples, then the test examples if there are any. Without a task, the labels suggest one."""
     inputs = [checked_inputs(x, origin) for x, _ in pairs]
-    stored = [shifted(x, as_array(y)) for x, (_, y) in zip(inputs, pairs, strict=True)]
-    labels, classes, names = read_labels(stored, origin, task or guessed_task(stored, inputs[0]))
-    train, *test = splits = list(map(Examples, inputs, labels))
+    stored = [as_array(y) for _, y in pairs]
+    task = task or guessed_task(stored, inputs[0])
+    labels, classes, names = read_labels(stored, origin, task)
+    train, *test = splits = [labelled(x, y, task) for x, y in zip(inputs, labels, strict=True)]
     for split in splits:
         for x in split.named_inputs.values():
             require(

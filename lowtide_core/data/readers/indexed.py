@@ -13,7 +13,7 @@ from lowtide_core import seeds
 from lowtide_core.data.datasets import Dataset, add_to_hash
 from lowtide_core.data.examples import Examples, Inputs, LazyExamples, Task
 from lowtide_core.data.readers.arrays import INPUT_WORDS, LABEL_WORDS, as_array, checked_inputs, require_alike
-from lowtide_core.data.readers.labels import guessed_task, read_labels, shifted
+from lowtide_core.data.readers.labels import guessed_task, labelled, read_labels
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.processes.watchdog import made_progress
 
@@ -89,7 +89,7 @@ class _Source:
                 stacked: Any = {name: self._stacked([each[name] for each in inputs]) for name in inputs[0]}
             else:
                 stacked = self._stacked(inputs)
-        return checked_inputs(stacked, self.origin), shifted(stacked, self._stacked(labels))
+        return checked_inputs(stacked, self.origin), self._stacked(labels)
 
     def lazy(self, first: Inputs, labels: NDArray[Any], task: Task) -> LazyExamples:
         def read(rows: NDArray[np.intp]) -> Examples:
@@ -97,7 +97,7 @@ class _Source:
                 return empty
             inputs, fresh = self.fetch(rows)
             if task != "classification":  # augmentation may change a label along with its input
-                return Examples(inputs, read_labels([fresh], self.origin, task)[0][0])
+                return labelled(inputs, read_labels([fresh], self.origin, task)[0][0], task)
             is_number = fresh.dtype.kind in "iu" and fresh.size == len(rows)
             return Examples(inputs, fresh.reshape(-1).astype(np.int64) if is_number else labels[rows])
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowtide_core.data.datasets import MAX_CLASSES, MAX_TOKENS
-from lowtide_core.data.examples import IGNORED, Inputs, Task
+from lowtide_core.data.examples import IGNORED, Examples, Inputs, Task
 from lowtide_core.errors import require
 
 Labels = NDArray[np.int64]
@@ -51,12 +51,12 @@ def read_labels(
     return labels, widths[0] if task == "regression" else max(int(split.max()) for split in labels) + 1, ()
 
 
-def shifted(inputs: Inputs, labels: NDArray[Any]) -> NDArray[Any]:
-    """Hugging Face's labels for a causal language model are the inputs themselves, where ours are the next tokens."""
-    ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
-    if ids is None or ids.shape != labels.shape or ids.ndim != 2 or not ((labels == ids) | (labels == IGNORED)).all():
-        return labels
-    return np.pad(labels[:, 1:].astype(np.int64), ((0, 0), (0, 1)), constant_values=IGNORED)
+def labelled(inputs: Inputs, labels: NDArray[Any], task: Task) -> Examples:
+    """Token labels that repeat an input, as Hugging Face's for a causal language model do, become the next tokens."""
+    arrays = Examples(inputs, labels).named_inputs.values() if task == "tokens" else ()
+    if any(ids.shape == labels.shape and ((labels == ids) | (labels == IGNORED)).all() for ids in arrays):
+        labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+    return Examples(inputs, labels)
 
 
 def _targets(values: NDArray[Any], origin: str) -> NDArray[np.float32]:

@@ -50,6 +50,7 @@ class Feed:
     ids: bool = False  # whether a lone array of whole numbers stays whole
     needs_ids: bool = False  # whether the module fails on floats
     keywords: bool = False
+    first: str = ""  # the module's own name for the first input, if that has another
 
     def candidates(self, module: nn.Module) -> Iterator["Feed"]:
         """The ways in which the module might take these inputs, the likeliest first."""
@@ -64,11 +65,18 @@ class Feed:
             named = tuple(each for each in self.inputs if takes_any or each.name in parameters)
             by_name = [replace(typed, inputs=named, keywords=True)] if named else []
             yield from [*by_name, typed] if named == self.inputs else [typed, *by_name]
+            unmasked = [each for each in self.inputs if each.name != "attention_mask"]
+            if len(unmasked) == 1 and parameters and unmasked[0].name not in parameters:
+                mask = (each for each in self.inputs if each.name in parameters)
+                yield replace(typed, inputs=(*unmasked, *mask), first=next(iter(parameters)))
 
     def tensors(self, arrays: Inputs) -> Fed:
         if not isinstance(arrays, dict):
             return self._tensor(arrays, whole=self.ids)
         tensors = {each.name: self._tensor(arrays[each.name], whole=not _is_image(each)) for each in self.inputs}
+        if self.first:
+            main = tensors.pop(self.inputs[0].name)
+            return _Keywords({self.first: main} | tensors) if tensors else main
         return _Keywords(tensors) if self.keywords else tensors
 
     def batches(self, arrays: Inputs, starts: list[int]) -> list[Fed]:

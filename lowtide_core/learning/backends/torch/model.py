@@ -256,6 +256,11 @@ def _trace(module: nn.Module, plain: Feed) -> tuple[Feed, Any, int, int]:
     message = f"The model fails on samples of shape {inputs}: {str(cause).rstrip('.')}."
     if any(each.is_floating_point() for each in indices):
         message += f" It also fails on whole numbers ({errors[-1][0]}). If it needs both, give the embedding x.long()."
+    if feed.first:
+        message += f" Given {feed.inputs[0].name} as its first argument: {str(errors[-1][0]).rstrip('.')}."
+    if plain.inputs[0].name:
+        names = ", ".join(each.name for each in plain.inputs)
+        message += f" It gets them by name if it has forward(self, {names}), and otherwise as one dict."
     raise Refused(message) from cause
 
 

@@ -251,3 +251,22 @@ def test_a_device_is_scored_on_test_examples_of_its_own_labels():
     always = model | {"5.bias": 1e3 * np.eye(10, dtype="f4")[labels[0]]}
     found = workload.evaluate_locally(always, workload.context(0, 1))
     assert found["accuracy"] == pytest.approx((labels == labels[0]).mean(), abs=0.01) and found["samples"] <= 500
+
+
+def test_token_ids_are_the_first_argument_of_a_model_that_names_them_otherwise(rng):
+    class Takes(Net):
+        def forward(self, x, attention_mask):
+            return self.words(x) * attention_mask[..., None]
+
+    class Needs(Net):
+        def forward(self, x, lengths):
+            return self.words(x)
+
+    ids, mask = rng.integers(5, size=(2, 4, 3))
+    examples = Examples({"input_ids": ids, "attention_mask": mask}, ids)
+    for module, factor in ((Net(lambda net, x: net.words(x)), 1), (Takes(None), mask[..., None])):
+        model = model_for(module, examples, "tokens")
+        found = model.scores(model.feed.tensors(examples.inputs)).detach()
+        np.testing.assert_allclose(found, module.words.weight.detach().numpy()[ids] * factor, rtol=1e-6)
+    with pytest.raises(Refused, match=r"forward\(self, input_ids, attention_mask\)"):
+        model_for(Needs(None), examples, "tokens")
