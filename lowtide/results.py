@@ -60,6 +60,15 @@ class Result:
             not self.description.experiment.get("workload", {}).get("name"),
             "This run trained a workload of your own, which has no torch module to build. weights() gives its arrays.",
         )
+        with Record.open(self.folder) as record:
+            personal = record.progress().scored_on == "personal"
+        cure = "Call result.model(device), with a device's name or its number from 0."
+        if POLICIES[self.description.kind].real_devices:
+            cure = "On a testbed those stay on the devices, and weights() gives the shared ones."
+        require(
+            device is not None or not personal,
+            f"Each device of this run trained tensors of its own, so the saved model is no device's. {cure}",
+        )
         return trained_model(self.folder, self.weights(device))
 
     def _personal(self, device: int | str) -> dict[str, NDArray[Any]]:

@@ -41,14 +41,14 @@ def summary_lines(summary: Summary, folder: Path) -> Iterator[str]:
 
 def _score_lines(summary: Summary) -> Iterator[str]:
     show = scores.shown_as(summary.score)
+    if saved := scores.saved_model(summary):
+        yield f"The saved model scores {saved[0]} ({saved[1]})."
     if summary.metric:
         final = "not a number" if summary.final_score is None else show(summary.final_score)
         best = "" if summary.best_score is None else f", {show(summary.best_score)} at best"
         yield f"{formats.capitalised(summary.score.name)}: {final} at the end{best}."
     if others := [f"{score.name} {scores.shown_as(score)(value)}" for score, value in scores.other_scores(summary)]:
         yield f"Also at the end: {', '.join(others)}."
-    if summary.model_score is not None and summary.model_score != summary.final_score:
-        yield f"The saved model scores {show(summary.model_score)}."
     if summary.spread:
         yield scores.spread_sentence(summary)
 

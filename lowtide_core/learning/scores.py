@@ -14,6 +14,7 @@ from lowtide_core.learning.workloads.interface import Metrics
 Goal: TypeAlias = Literal["max", "min"]
 
 TEST, VALIDATION = "test_", "validation_"  # prefixes for the names from `evaluate` and from `validate`
+ALL_DEVICES = "all_devices_"  # the prefix for scores on every device's held-out data, where a round has only some's
 RETURN = "return"
 POOLED_EXACTLY = ("loss", "accuracy", "mae", "mse", "rmse", "perplexity")  # the rest are means of devices' values
 

@@ -6,15 +6,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import ClassVar
 
 from lowtide_coordinator.modes.base import Mode, Round
 from lowtide_coordinator.rounds.budget import Budget
-from lowtide_coordinator.rounds.device_scores import can_score_devices, score_devices
+from lowtide_coordinator.rounds.device_scores import can_score_devices, over_all, score_devices
 from lowtide_coordinator.rounds.dispatcher import TaskSpec, gather
 from lowtide_coordinator.rounds.scoring import Scorekeeper
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, RoundRecord, ScoredOn
 from lowtide_core.errors import Failed, Refused
+from lowtide_core.learning.scores import ALL_DEVICES, trains_with_held_out, with_prefix
 from lowtide_core.learning.workloads.base import NOT_A_NUMBER
 from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.messages import TaskResult
@@ -39,6 +41,8 @@ class Outcome:
 
 class SynchronousMode(Mode):
     """A mode whose every task ends within its own round."""
+
+    devices_score: ClassVar[bool] = True  # whether they get the whole model, to score on what they hold out
 
     @abstractmethod
     def tasks(self, round: Round) -> Coroutine[dict[int, TaskSpec]]: ...
@@ -70,6 +74,8 @@ class SynchronousMode(Mode):
         results = {index: arrived[index] for index in wanted if index in arrived and not arrived[index].problem}
         merged = results if len(results) >= experiment.timing.quorum_of(len(wanted)) else {}
         outcome = yield from self.conclude(round, specs, merged)
+        if not self.devices_score and self._holds_out_data and (outcome.scored_on == "devices" or not outcome.test):
+            outcome = replace(outcome, test=(yield from self._score_on_all(round.number)), scored_on="devices")
 
         problems = self._problems(round, specs, arrived, outcome)
         unavailable = {index for index, result in arrived.items() if result.unavailable}
@@ -106,6 +112,9 @@ class SynchronousMode(Mode):
         )
         record = self._keeper.add(record, outcome.test, outcome.validation, outcome.scored_on)
         context.progress.failure = context.progress.failure or self._keeper.what_is_missing()
+        if self._may_stop_by_luck(record):
+            scores = self._keeper.numbers((yield from self._score_on_all(round.number)))
+            record = replace(record, metrics=record.metrics | with_prefix(ALL_DEVICES, scores))
         return record
 
     def finish(self, last_round: int) -> Coroutine[None]:
@@ -116,6 +125,24 @@ class SynchronousMode(Mode):
     def _keeper(self) -> Scorekeeper:
         return Scorekeeper(self.resolved, self.context.progress)
 
+    @property
+    def _holds_out_data(self) -> bool:
+        """Whether the coordinator can read the examples that devices hold out of their own files."""
+        return trains_with_held_out(self.resolved.workload.config) and can_score_devices(self.context)
+
+    def _may_stop_by_luck(self, record: RoundRecord) -> bool:
+        """Whether only some devices' scores reach a target of `[stop]`, and the others' can be found."""
+        context = self.context
+        of_some = record.scored_on == "devices" and self.devices_score and record.merged < len(context.devices)
+        can_check = self.has_global_model and not context.progress.validated and can_score_devices(context)
+        return of_some and can_check and bool(self._keeper.target_reached(record))
+
+    def _score_on_all(self, round: int) -> Coroutine[Metrics]:
+        try:
+            return (yield from compute(lambda: over_all(self.context, score_devices(self.context, round))))
+        except Refused as error:  # the run has begun, and can be resumed
+            raise Failed(str(error)) from error
+
     def _not_numbers(self, outcome: Outcome, reported: Iterable[Metrics]) -> str:
         """Which scores were NaN or infinite."""
         if any(NOT_A_NUMBER in metrics for metrics in (outcome.test, outcome.validation, *reported)):
@@ -125,16 +152,20 @@ class SynchronousMode(Mode):
 
     def _final_scores(self, round: int) -> FinalScores:
         """The final model is scored for each device, unless more of them have reported scores. Slow."""
-        context, final = self.context, FinalScores()
+        context, keeper, final = self.context, self._keeper, FinalScores()
         own_models = not self.has_global_model or self.resolved.algorithm.personal
         scoring: DeviceScoring = "own-model" if own_models else "received-model"
         by_device = self._latest_scores(self.reported_scores)
         try:
-            if not self.has_global_model:
-                scores = self._keeper.scores(context.model.evaluate(round)[0])
-                final = FinalScores({name: value for name, value in scores.items() if finite(value) is not None})
-            elif can_score_devices(context) and len(scored := score_devices(context, round)) >= len(by_device):
-                scoring, by_device = "final-model", scored
+            no_test_set = context.progress.scored_on == "devices"
+            if not (self.has_global_model or no_test_set):
+                final = FinalScores(keeper.numbers(context.model.evaluate(round)[0]))
+            elif can_score_devices(context):
+                scored = score_devices(context, round, sample=not no_test_set)
+                final = FinalScores(keeper.numbers(over_all(context, scored)) if no_test_set else {})
+                values = self._own_metric({index: keeper.numbers(metrics) for index, metrics in scored.items()})
+                if self.has_global_model and len(values) >= len(by_device):
+                    scoring, by_device = "final-model", values
         except (Refused, Failed) as error:  # no reason to lose a run that has ended
             final = FinalScores(problem=str(error)[:1000])
         if not by_device and self.has_global_model and self.resolved.experiment.workload.name:
@@ -145,8 +176,11 @@ class SynchronousMode(Mode):
         """The run's metric in each device's latest committed result, unless that was left out."""
         keeper, left_out = self._keeper, self.context.model.left_out
         results = {d.device_index: d.latest for d in self.context.devices if d.device_index not in left_out}
-        scores = {index: keeper.scores(read(result)) for index, result in results.items() if result}
-        return {index: own[metric] for index, own in scores.items() if (metric := keeper.metric) and metric in own}
+        return self._own_metric({index: keeper.scores(read(result)) for index, result in results.items() if result})
+
+    def _own_metric(self, scores: Mapping[int, Metrics]) -> dict[int, float]:
+        metric = self._keeper.metric
+        return {index: own[metric] for index, own in scores.items() if metric and metric in own}
 
     def _problems(
         self, round: Round, specs: Mapping[int, TaskSpec], arrived: Mapping[int, TaskResult], outcome: Outcome

@@ -1,10 +1,13 @@
-"""Scores the final model for each device, on the coordinator, at a small share of the run's cost."""
+"""Scores the global model for each device, on the coordinator."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from lowtide_coordinator.modes.base import ServerContext
-from lowtide_coordinator.rounds.scoring import Scorekeeper
-from lowtide_core.protocol.records import finite
+from lowtide_core.learning.scores import pooled
+from lowtide_core.learning.workloads.base import NOT_A_NUMBER
+from lowtide_core.learning.workloads.interface import Metrics
 
 _FEWEST_DEVICES, _MOST_DEVICES, _TRAININGS_FOR_EACH = 24, 200, 5
 _FREE_MACS = 2e10  # well under a second
@@ -18,21 +21,32 @@ def can_score_devices(context: ServerContext) -> bool:
     return not (resolved.algorithm.personal or resolved.workload.scores_need_state or own_data)
 
 
-def score_devices(context: ServerContext, round: int) -> dict[int, float]:
-    """The run's metric by device, for all of a small fleet and a seeded sample of a large one. Slow; raises Refused."""
-    workload, keeper, model = context.resolved.workload, Scorekeeper(context.resolved, context.progress), context.model
-    joined, output = [device for device in context.devices if device.name], model.output
+def score_devices(context: ServerContext, round: int, *, sample: bool = False) -> dict[int, Metrics]:
+    """A seeded sample is all of a small fleet, and costs a small share of the run. Slow; raises Refused."""
+    workload, output = context.resolved.workload, context.model.output
+    joined = [device for device in context.devices if device.name]
     trainings = sum(device.trainings for device in joined)
     most = int(np.clip(trainings // _TRAININGS_FOR_EACH, _FEWEST_DEVICES, _MOST_DEVICES))
     training_macs = trainings * workload.work_size(context.registry.typical_samples()).operations
     macs_left, scores = max(_FREE_MACS, _SHARE_OF_TRAINING * training_macs), {}
-    for place in workload.context(round).stream("scored devices").permutation(len(joined))[:most]:
+    for place in workload.context(round).stream("scored devices").permutation(len(joined))[: most if sample else None]:
         index = joined[place].device_index
-        metrics = workload.evaluate_locally(output, workload.context(round, index))
-        if (value := finite(keeper.scores(metrics).get(keeper.metric or ""))) is not None:
-            scores[index] = value
-        if not workload.config.workload.name:  # the cost of a user's is unknown
+        scores[index] = metrics = workload.evaluate_locally(output, workload.context(round, index))
+        if sample and not workload.config.workload.name:  # the cost of a user's is unknown
             macs_left -= workload.spec.macs * metrics.get("samples", 0)
         if macs_left < 0:
             break
     return dict(sorted(scores.items()))
+
+
+def over_all(context: ServerContext, by_device: Mapping[int, Metrics]) -> Metrics:
+    """The scores on all those devices' held-out data together. There are none if the model gave NaN on any."""
+    if any(NOT_A_NUMBER in metrics for metrics in by_device.values()):
+        return {NOT_A_NUMBER: 1}
+
+    def size(index: int) -> float:
+        device = context.devices[index]
+        trained = device.latest_training.weight if device.latest_training else 0
+        return by_device[index].get("samples") or trained or device.samples
+
+    return pooled((metrics, size(index)) for index, metrics in by_device.items())

@@ -8,7 +8,7 @@ from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.config.steering import own_metric, stop_targets
 from lowtide_coordinator.storage.progress import Progress, RoundRecord, ScoredOn
 from lowtide_core.errors import Refused
-from lowtide_core.learning.scores import RETURN, VALIDATION, reaches, scores_in, under_prefix, with_prefix
+from lowtide_core.learning.scores import ALL_DEVICES, RETURN, VALIDATION, reaches, scores_in, under_prefix, with_prefix
 from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.records import finite
 
@@ -40,6 +40,10 @@ class Scorekeeper:
             return {RETURN: 0.0 - scores["loss"]} | scores
         return scores
 
+    def numbers(self, metrics: Metrics) -> Metrics:
+        """The same, without those that are NaN or infinite."""
+        return {name: value for name, value in self.scores(metrics).items() if finite(value) is not None}
+
     def add(self, record: RoundRecord, test: Metrics, validation: Metrics, scored_on: ScoredOn) -> RoundRecord:
         """The record with these scores before the mode's own metrics. A workload may only validate."""
         progress, test, validation = self.progress, self.scores(test), self.scores(validation)
@@ -54,7 +58,7 @@ class Scorekeeper:
         test = {name if name not in others else free_name(name, others | test): value for name, value in test.items()}
         progress.scored = tuple(dict.fromkeys((*progress.scored, *test)))
         progress.validated = tuple(dict.fromkeys((*progress.validated, *validation)))
-        progress.scored_on = scored_on if test else progress.scored_on
+        progress.scored_on = scored_on if test or scored_on == "personal" else progress.scored_on
         metrics = {name: value for name, value in (test | others).items() if finite(value) is not None}
         standard = ("accuracy", "loss", "validation_accuracy", "validation_loss")
         accuracy, loss, validation_accuracy, validation_loss = map(metrics.get, standard)
@@ -89,6 +93,7 @@ class Scorekeeper:
         if progress.failure or not (progress.validated or self._steers_by_scores):
             return ""
         scores = under_prefix(VALIDATION, record.metrics) if progress.validated else record.metrics
+        scores = scores | under_prefix(ALL_DEVICES, scores)
         which = (
             "validation" if progress.validated else "devices' held-out" if progress.scored_on == "devices" else "test"
         )

@@ -166,14 +166,14 @@ def _headlines(run: Run) -> Iterator[Headline]:
 def _scores(summary: Summary) -> Iterator[Headline]:
     when = "Final" if summary.status == "finished" else "Latest"
     show = scores.shown_as(summary.score)
+    if saved := scores.saved_model(summary):
+        yield Headline("The saved model", *saved)
     if summary.metric:
         final = "not a number" if summary.final_score is None else show(summary.final_score)
         best = "" if summary.best_score is None else f"{show(summary.best_score)} at best"
         yield Headline(f"{when} {summary.score.name}", final, best)
     for score, value in scores.other_scores(summary)[:2]:
         yield Headline(f"{when} {score.name}", scores.shown_as(score)(value), "")
-    if summary.model_score is not None and summary.model_score != summary.final_score:
-        yield Headline("The saved model", show(summary.model_score), "that of one device, scored at the end")
     if summary.spread and summary.spread.worst and (worst := worst_device(summary)) is not None:
         detail = f"{summary.spread.worst.device or 'private'}; the median is {show(summary.spread.median)}"
         yield Headline(f"Worst of {len(summary.spread.devices):,} devices", show(worst), detail)

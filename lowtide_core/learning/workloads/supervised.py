@@ -262,9 +262,13 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
 
 def _rows_like(own: NDArray[Any], labels: NDArray[Any], rng: np.random.Generator) -> NDArray[np.intp]:
-    """Distinct rows of `labels`, in which the classes have the shares that they have in `own`."""
-    if own.ndim > 1:  # there are no classes
-        return rng.permutation(len(labels))[:_LOCAL_TEST_SAMPLES]
+    """Distinct rows of `labels`, in which the classes have the shares that they have in `own`.
+
+    For a regression, the deciles of the first target stand in for classes.
+    """
+    if own.ndim > 1:
+        edges = np.quantile(labels[:, 0], np.arange(1, 10) / 10)
+        own, labels = np.searchsorted(edges, own[:, 0]), np.searchsorted(edges, labels[:, 0])
     classes, counts = np.unique(own[np.isin(own, labels)], return_counts=True)
     rows = [np.flatnonzero(labels == label) for label in classes]
     scale = min([_LOCAL_TEST_SAMPLES / len(own), *(len(r) / count for r, count in zip(rows, counts, strict=True))])

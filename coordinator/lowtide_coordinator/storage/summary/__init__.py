@@ -100,7 +100,9 @@ def summarise(record: Record) -> Summary:
     if description.experiment["mode"] == "fa":
         notes.append("Under fa every device trains in every round. Selection chooses only whose update is sent.")
     saved: Mapping[str, float | None] = {} if progress.scored_on == "personal" else last
-    if description.experiment["mode"] == "cfa":  # earlier releases kept the accuracy alone, and apart
+    if progress.scored_on == "devices":  # no round scored the saved model on them all
+        saved = progress.final.model if progress.released else {}
+    elif description.experiment["mode"] == "cfa":  # earlier releases kept the accuracy alone, and apart
         saved = progress.final.model or {"accuracy": record.value("model_accuracy")}
     troubles = {device.name: trouble_of(device, run_finished=progress.finished) for device in devices if device.name}
     return Summary(
@@ -117,7 +119,7 @@ def summarise(record: Record) -> Summary:
         model_score=saved.get(score.metric),
         score=score,
         other_scores=[each for each in scores if each is not score],
-        spread=DeviceSpread.of(progress.final, devices, score.goal) if progress.released else None,
+        spread=DeviceSpread.of(progress.final, devices, score.goal, description) if progress.released else None,
         metrics=last,
         grams={"total": total(*activities), "communication": total(*COMMUNICATION)} | {a: total(a) for a in activities},
         accounting=description.accounting,

@@ -1,5 +1,6 @@
 """What a run's scores are figures of, which depends on its workload and its mode, and how they spread over devices."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -8,12 +9,16 @@ from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, Progress, RoundRecord
 from lowtide_coordinator.storage.record import Description
 from lowtide_core.learning.scores import POOLED_EXACTLY, RETURN, VALIDATION, Goal, goal_of
+from lowtide_core.runtime.policy import POLICIES
 
 _LABELS = {"mae": "MAE", "mse": "MSE", "rmse": "RMSE", "r2": "R²", "macro-f1": "macro F1"}
 _HELD_OUT = (
     "With no test set, each device scores the model that it receives on examples that it holds out. So a round's "
-    "score is that of the round before's model, on the devices that trained."
+    "score is that of the round before's model, on the devices that trained. It moves with the selection, and the best "
+    "may be luck, so compare runs by the saved model's score."
 )
+_ALL_HELD_OUT = "With no test set, the coordinator scores the model on the examples that all the devices hold out."
+_SCORED_ON_ALL = ("centralized", "split")  # the modes in which devices score nothing
 _PERSONAL = (
     "Each device keeps a part of the model to itself. A round's score is the mean, by samples, of each device's "
     "latest score for its own model on its own held-out data. The saved model is no device's."
@@ -47,7 +52,10 @@ class Score:
         elif scored_on == "personal":
             name, meaning = f"devices' mean {short}", _PERSONAL
         elif scored_on == "devices":
-            name, meaning = f"held-out {short}", _HELD_OUT
+            name, meaning = f"held-out {short}", _ALL_HELD_OUT
+            on_all = experiment["mode"] in _SCORED_ON_ALL and not POLICIES[description.kind].real_devices
+            if not on_all and experiment["mode"] != "cfa":
+                name, meaning = f"selected devices' {name}", _HELD_OUT
             meaning += f" The {short} is the mean of theirs, by samples." * (metric not in POOLED_EXACTLY)
         elif not scored_on and experiment["data"]["partition"] == "local":
             name = short
@@ -95,19 +103,26 @@ class DeviceSpread:
     """How the run's metric spreads over its devices."""
 
     scoring: DeviceScoring
-    worst: DeviceScore | None  # these two are None if the metric has no goal
+    worst: DeviceScore | None  # these two are None if the metric has no goal, or the devices are alike
     best: DeviceScore | None
     median: float
     devices: list[DeviceScore]  # those that were scored, from the lowest value to the highest
+    alike: bool = False  # whether their scores are equal, or differ by chance alone
 
     @classmethod
-    def of(cls, final: FinalScores, devices: Iterable[DeviceRecord], goal: Goal | None) -> "DeviceSpread | None":
+    def of(
+        cls, final: FinalScores, devices: Iterable[DeviceRecord], goal: Goal | None, description: Description
+    ) -> "DeviceSpread | None":
         names = {device.device_index: device.name for device in devices if device.details}
         ranked = [DeviceScore(names.get(index), value) for index, value in sorted(final.devices, key=lambda d: d[1])]
         if len(ranked) < 2:
             return None
-        ends = {"max": (ranked[0], ranked[-1]), "min": (ranked[-1], ranked[0]), None: (None, None)}[goal]
-        return cls(final.scoring, *ends, median(each.value for each in ranked), ranked)
+        experiment = description.experiment
+        shares_data = not (experiment.get("workload", {}).get("name") or _is_reinforcement(description))
+        is_iid = shares_data and experiment["data"]["partition"] == "iid" and final.scoring == "final-model"
+        alike = is_iid or math.isclose(ranked[0].value, ranked[-1].value, rel_tol=1e-6)
+        ends = {"max": (ranked[0], ranked[-1]), "min": (ranked[-1], ranked[0]), None: (None, None)}
+        return cls(final.scoring, *ends[None if alike else goal], median(each.value for each in ranked), ranked, alike)
 
 
 def last_values(rounds: Sequence[RoundRecord], progress: Progress) -> dict[str, float | None]:
@@ -139,8 +154,20 @@ def score_notes(description: Description, progress: Progress, scores: Sequence[S
         yield f"With nothing to validate on, [stop] steers by {source}, so the last score may flatter the model."
     elif targets and progress.released and not progress.scored:
         yield "No round was scored, so [stop] had nothing to steer by."
+    if not scores and progress.released and _lacks_test_set(description):
+        yield (
+            f"Nothing was scored, since devices score no model under {description.experiment['mode']}. "
+            "Give the coordinator a test set as data.dataset."
+        )
     if progress.final.problem:
         yield f"The final model could not be scored for each device. {progress.final.problem}"
+
+
+def _lacks_test_set(description: Description) -> bool:
+    """Of a run without scores: whether it is of the built-in trainer on real devices' own files."""
+    experiment = description.experiment
+    is_local = experiment["data"]["partition"] == "local" and not experiment.get("workload", {}).get("name")
+    return is_local and POLICIES[description.kind].real_devices and experiment["mode"] in _SCORED_ON_ALL
 
 
 def with_return(round: RoundRecord, description: Description) -> RoundRecord:
