@@ -15,6 +15,7 @@ from lowtide_coordinator.storage.record import Record
 from lowtide_core import seeds
 from lowtide_core.data.scaling import undo_scaling
 from lowtide_core.errors import refusing_failure, require
+from lowtide_core.learning.backends.torch.model import TorchModel
 from lowtide_core.learning.backends.torch.pretrained.module import Pretrained
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
@@ -39,15 +40,13 @@ def trained_model(folder: Path, weights: Tensors) -> nn.Module:
         config, spec = records.unpack(stored, tuple[TaskConfig, ModelSpec])
     model = replace(config.model, name=description.experiment["model"]["name"])  # a cluster's worker had another path
     _warn_if_edited(model.name, description.hashes.get("model.name file"))
-    module = _build(
-        folder, replace(config, model=model, training=replace(config.training, device="cpu")), spec, weights
-    )
-    undo_scaling(module, config.data)
+    built = _build(folder, replace(config, model=model, training=replace(config.training, device="cpu")), spec, weights)
+    undo_scaling(module := built.module, config.data, built.feed.dtype)
     inner: nn.Module = module.model if isinstance(module, Pretrained) else module
     return inner.eval()
 
 
-def _build(folder: Path, config: TaskConfig, spec: ModelSpec, weights: Tensors) -> nn.Module:
+def _build(folder: Path, config: TaskConfig, spec: ModelSpec, weights: Tensors) -> TorchModel:
     with contextlib.ExitStack() as stack:
         if is_object_reference(name := config.model.name):
             require((copy := folder / FOLDER / f"{name}.pickle").is_file(), f"The model's code, {copy}, is missing.")
@@ -59,7 +58,7 @@ def _build(folder: Path, config: TaskConfig, spec: ModelSpec, weights: Tensors) 
     with refusing_failure(f"The run's weights do not fit the model {name}, as it is now"):
         built.module.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()}, strict=False)
         built.load(weights)  # which lets none be missing
-    return built.module
+    return built
 
 
 def _warn_if_edited(name: str, sha256: str | None) -> None:

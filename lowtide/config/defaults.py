@@ -8,6 +8,7 @@ from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.selection import Selection
 from lowtide_coordinator.modes.base import MODES
 from lowtide_coordinator.selection.base import load_strategy
+from lowtide_coordinator.storage.warm_start import inherited_data
 from lowtide_core import hub
 from lowtide_core.data.location import count_devices
 from lowtide_core.errors import Refused
@@ -30,6 +31,9 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     """
     table = merged({"fleet": {"devices": devices}} if devices else {}, table)
     rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
+    if not rest.workload.name and (inherited := inherited_data(rest.model.start_from, rest.data)):
+        table = merged({"data": inherited}, table)
+        rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
     if not rest.workload.name and (files := count_devices(rest.data)):
         table = merged({"data": {"partition": "local"}, "fleet": {"devices": files}}, table)
         rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)

@@ -154,6 +154,20 @@ def own_location(data: Data, stage: int, device_index: int) -> DataLocation:
     return DataLocation(str(found[stage]))
 
 
+def holds_own_records(data: Data) -> bool:
+    """Whether a real device was given tables or text, which unlike arrays are seldom a stale copy of the run's."""
+    if data.is_built_in:
+        return False
+    if (path := stage_location(data, 0).path) is None:  # a function
+        return bool(data.encoding or data.text)
+    files = datasets_in(path) if path.is_dir() else [path]
+    if any(file.suffix.lower() == ".npz" for file in files):
+        return False
+    if any(file.suffix.lower() in (*TABLE_SUFFIXES, ".parquet") for file in files) or is_saved(path):
+        return True
+    return is_text(path) or bool(data.encoding and path.is_file())
+
+
 def local_data(data: Data, stage: int, devices: int) -> LocalData:
     location = stage_location(data, stage)
     if location.name == Data.dataset:  # the default: no data was named

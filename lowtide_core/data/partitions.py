@@ -9,12 +9,14 @@ import numpy as np
 
 from lowtide_core import seeds
 from lowtide_core.data import partitioners, schema
-from lowtide_core.data.datasets import DATASETS, Dataset, DatasetInfo, Examples
-from lowtide_core.data.location import LocalData, local_data, own_location, stage_location
+from lowtide_core.data.datasets import DATASETS, Dataset, DatasetInfo, DataUnavailable, Examples
+from lowtide_core.data.location import LocalData, holds_own_records, local_data, own_location, stage_location
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
 from lowtide_core.data.tables.column import RefusedCell
 from lowtide_core.data.tables.table import forget_tables
 from lowtide_core.errors import Refused, require
+
+DIGEST_LENGTH = 16
 
 EvaluationSet: TypeAlias = Literal["test", "validation"]
 
@@ -64,6 +66,29 @@ class Partitions:
         else:
             hashes = [_summary(self, stage)[1] for stage in range(len(self.data.datasets))]
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest() if hashes else None
+
+    def digest(self) -> str:
+        return str(self.sha256())[:DIGEST_LENGTH]
+
+    def check_copy(self, digest: str) -> None:
+        """On a real device. Raises DataUnavailable if it should be sent its partition, and Refused if it must stay out.
+
+        MNIST and Fashion-MNIST have the same file names and sizes, so only the content tells them apart.
+        """
+        fault = "This device's data differs from the coordinator's."
+        try:
+            if self.digest() == digest:
+                return
+        except DataUnavailable:
+            raise
+        except Refused as error:
+            fault = str(error)
+        if not holds_own_records(self.data):
+            raise DataUnavailable(fault)
+        raise Refused(
+            f"{fault} The run shares out the coordinator's data, and would ignore this device's. To train on each "
+            'device\'s own, set data.partition = "local"; or start the agent without --data.'
+        )
 
     def partition(self, device_index: int, round: int) -> Examples:
         """All that the device has to train on in that round's stage."""

@@ -11,8 +11,8 @@ from lowtide_core.data.datasets import MAX_CLASSES, Shape
 from lowtide_core.data.examples import DatasetInfo, Scale, Task
 from lowtide_core.data.location import DataLocation, local_data, stage_location
 from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, resemble_amounts
-from lowtide_core.data.readers.listing import TEST_NAMES
-from lowtide_core.data.scaling import Moments, pooled_scale
+from lowtide_core.data.readers.listing import is_test
+from lowtide_core.data.scaling import Moments, pooled_scale, unrounded
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
 from lowtide_core.data.tables.columns import choose_columns, merged_choices, without_tables
 from lowtide_core.errors import require
@@ -72,7 +72,7 @@ def infer_schema(
     if data.input_scale is None and (features := [each.features for each in _training(found) if each.features]):
         data = replace(data, input_scale=pooled_scale(features))
     require(
-        data.shape and (found or data.classes or data.class_names or data.task == "regression"),
+        (data.shape or data.inputs) and (found or data.classes or data.class_names or data.task == "regression"),
         "The coordinator has none of the devices' data. Set data.shape, and data.classes or data.class_names; "
         "or set data.dataset to a test set.",
     )
@@ -107,7 +107,7 @@ class _Summary:
         numbered = dataset.info.task == "classification" and not dataset.names
         labels = [split.labels for split in (dataset.train, dataset.test) if split and numbered]
         joined = np.concatenate([np.empty(0, np.int64), *labels])
-        info, train, columns = dataset.info, dataset.train, dataset.columns
+        info, train, columns = dataset.info, unrounded(dataset).train, dataset.columns
         features = Moments.of(train.named_inputs[""]) if columns and columns.encoding else None
         targets = Moments.of(train.labels) if info.task == "regression" else None
         return cls(location.name, info, dataset.names, dataset.float_labels, joined, columns, features, targets)
@@ -115,13 +115,13 @@ class _Summary:
 
 def _training(found: Sequence[_Summary]) -> Sequence[_Summary]:
     """The test set gives a scale only where the coordinator has nothing else."""
-    return [each for each in found if Path(each.name).stem.lower() not in TEST_NAMES] or found
+    return [each for each in found if not is_test(Path(each.name))] or found
 
 
 def _with_columns(data: Data, places: Sequence[DataLocation]) -> Data:
     held = [tables for place in places if (tables := place.tables(data))]
     if held:
-        held.sort(key=lambda tables: Path(tables.train[0].name).stem.lower() in TEST_NAMES)
+        held.sort(key=lambda tables: is_test(Path(tables.train[0].name)))
         return choose_columns(data, [table for tables in held for table in (*tables.train, *tables.test)])
     return data if places or not data.target or data.text else without_tables(data)
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,16 @@ from typing import Self
 
 import numpy as np
 
+from lowtide_core.data.examples import Scale
+from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused, refusing_failure, require
+from lowtide_core.grid.readers.table import words
 from lowtide_core.learning import user_code
 from lowtide_core.learning.tensors import is_finite
 from lowtide_core.learning.workloads.base import ResolvedWorkload
 from lowtide_core.plugins.objects import is_object_reference, load_object
 from lowtide_core.protocol.arrays import Tensors, pack_arrays
+from lowtide_core.settings import TomlTable, as_table, parse_table
 
 _SUFFIXES = (".safetensors", ".npz", ".pt", ".pth", ".bin", ".ckpt")
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")  # under which training scripts save the weights
@@ -38,10 +43,65 @@ class WarmStart:
         require(is_finite(model), f"{_label(source)} has weights that are NaN or infinite.")
         if others := sorted(given.keys() - model.keys()):
             _check_constants(source, others, workload.export(model))
+        earlier, data = _data_of(source), workload.config.data
+        if earlier and earlier.task == "regression" and not (earlier.target_scale or _scaled_by_devices(earlier)):
+            unit = Scale((0.0,) * (earlier.classes or 1), (1.0,) * (earlier.classes or 1))
+            require(
+                data.target_scale in (None, unit),
+                f"{_label(source)} gives targets in their own unit, and this run would standardise them. "
+                f"Set data.target_scale = {{mean = {list(unit.mean)}, std = {list(unit.std)}}}.",
+            )
         return cls(source, hashlib.sha256(pack_arrays(model)).hexdigest())
 
     def __call__(self, initial: Tensors) -> Tensors:
         return _fitted(self.source, initial) if self.source and initial else initial
+
+
+def inherited_data(source: str | None, data: Data) -> TomlTable:
+    """The `[data]` settings that give an earlier run's weights their meaning, where `data` leaves them open."""
+    if source is None or data.is_built_in or (earlier := _data_of(source)) is None:
+        return {}
+    keys = ["text"]
+    if earlier.encoding and not data.encoding:
+        keys += ["encoding", "input_scale", "window", "horizon"]
+        names = [feature.name for feature in earlier.encoding]
+        past = (data.target or earlier.target) if earlier.window else ()
+        listed = {words(name) for name in (*(data.features or names), *past)}
+        require(
+            listed == set(map(words, (*names, *past))) and (past or listed.isdisjoint(map(words, data.target))),
+            f"{_label(source)} predicts from the columns {', '.join(names)}, which data.features or data.target "
+            "contradicts. To give its inputs other columns, list them in data.encoding.",
+        )
+    for key, old, new in (
+        ("target", earlier.target, data.target),
+        ("class_names", earlier.class_names, data.class_names),
+    ):
+        require(
+            old == new or set(old) != set(new),
+            f"{_label(source)} has its outputs in the order {', '.join(old[:20])}. Leave data.{key} out.",
+        )
+    same_target = not (data.target and earlier.target) or [*map(words, data.target)] == [*map(words, earlier.target)]
+    if same_target and data.task in (None, earlier.task or "classification"):
+        keys += ["target", "target_scale", "task"]
+        if not (data.classes or data.class_names):
+            keys += ["class_names"] if earlier.class_names or earlier.task == "tokens" else ["classes"]
+    table = as_table(earlier)
+    return {key: table[key] for key in keys if getattr(earlier, key) != getattr(Data, key)}
+
+
+def _data_of(source: str) -> Data | None:
+    """What the run that wrote those weights knew of its data."""
+    path = Path(source)
+    if not (file := (path.parent if path.name == "model.safetensors" else path) / "data.json").is_file():
+        return None
+    with refusing_failure(f"{file}, which model.start_from needs, cannot be read"):
+        return parse_table(
+            {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}, Data
+        )
+
+
+def _scaled_by_devices(data: Data) -> bool:
+    return bool(data.encoding) and data.input_scale is None
 
 
 def _label(source: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lowtide_core.errors import Refused
+from lowtide_core.errors import Refused, require
 
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that exists is the test set
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
@@ -40,8 +40,36 @@ def datasets_in(folder: Path) -> list[Path]:
 
 def find_test(found: Sequence[Path]) -> tuple[Path | None, list[Path]]:
     """The test set among a folder's entries, and those that are not named as one."""
-    tests = [entry for name in TEST_NAMES for entry in found if entry.stem.lower() == name]
+    roles = {entry: role for entry in found if (role := _test_name(entry))}
+    tests = sorted(roles, key=lambda entry: TEST_NAMES.index(roles[entry]))
+    alike = [entry for entry in tests if roles[entry] == roles[tests[0]]]
+    require(
+        len({entry.stem.lower() for entry in alike}) <= 1,
+        f"{' and '.join(map(str, alike[:2]))} are both named as test sets, and a run has one. "
+        "Join them into one, or rename those that are a device's.",
+    )
     return next(iter(tests), None), [entry for entry in found if entry not in tests]
+
+
+def is_test(entry: Path) -> bool:
+    return _test_name(entry) is not None
+
+
+def _test_name(entry: Path) -> str | None:
+    """Which of TEST_NAMES it bears: alone, as a table's last word, or where a file beside it has `train` instead."""
+    if (stem := entry.stem.lower()) in TEST_NAMES:
+        return stem
+    own = _words(entry)
+    if (name := next((word for word in reversed(own) if word in TEST_NAMES), None)) is None or not entry.is_file():
+        return None
+    if own[-1] == "test" and entry.suffix.lower() in TABLE_SUFFIXES:
+        return name
+    twins = [[train if word == name else word for word in own] for train in ("train", "training")]
+    return name if any(_words(other) in twins for other in entries(entry.parent)) else None
+
+
+def _words(entry: Path) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", entry.stem).lower())
 
 
 def named(folder: Path, names: Sequence[str]) -> Path | None:

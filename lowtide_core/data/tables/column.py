@@ -20,6 +20,13 @@ from lowtide_core.grid.readers.timestamps import BadCell, is_counted_time, is_wr
 CELL_BREAK = "\0"
 _PROBED_CELLS = 200
 _TIME_NAME = re.compile(r"(unix )?(time|time ?stamp|date|date ?time|epoch|ts|unix)( (utc|s|ms))?")
+# These may as well name an amount, such as response_time, so all their cells must be Unix times.
+_EVENT_NAME = re.compile(r"(.+ )?((at|on|time|ts|dt|utc)|(timestamp|date|datetime|epoch|unix|created|updated)( .+)?)|t")
+_COMPACT = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-2]\d|3[01])(?:([01]\d|2[0-3])([0-5]\d)?([0-5]\d)?)?")
+_YEAR = r"(?P<year>(?:1[6-9]|20)\d\d)"
+_MONTH_NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?P<month>0?[1-9]|1[0-2]|q[1-4]|(?:{'|'.join(_MONTH_NAMES)})[a-z]*)"
+_MONTHS = (re.compile(rf"{_YEAR}(?:[-/ m]|(?=q)){_MONTH}"), re.compile(rf"{_MONTH}[-/ ]{_YEAR}"))
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|\?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -53,11 +60,25 @@ class Column:
     @functools.cached_property
     def kind(self) -> Literal["empty", "time", "number", "text"]:
         """What most of its cells are, so that a stray one is reported and does not make categories of numbers."""
-        is_time = is_counted_time if _TIME_NAME.fullmatch(words(spaced(self.name))) else lambda _: False
         half = len(self.probe) / 2
-        if sum(is_written_time(cell) or is_time(cell) for cell in self.probe) > half:
+        if self._counts_time or sum(bool(_month(cell)) or is_written_time(cell) for cell in self.probe) > half:
             return "time"
         return "number" if sum(map(is_number_cell, self.probe)) > half else "text" if half else "empty"
+
+    @functools.cached_property
+    def _counts_time(self) -> bool:
+        """Whether its numbers are times: Unix times, a spreadsheet's days, or dates such as 20240131."""
+        name, cells = words(spaced(self.name)), self.probe
+        if _TIME_NAME.fullmatch(name) and sum(map(is_counted_time, cells)) > len(cells) / 2:
+            return True
+        named = bool(cells and _EVENT_NAME.fullmatch(name))
+        is_unix = named and all(is_counted_time(cell) and float(cell.replace(",", ".")) > 1e6 for cell in cells)
+        return is_unix or self._is_compact
+
+    @functools.cached_property
+    def _is_compact(self) -> bool:
+        enough = 1 if _EVENT_NAME.fullmatch(words(spaced(self.name))) else 5  # for amounts not to fit by chance
+        return all(map(_COMPACT.fullmatch, self.probe)) and len(set(self.probe)) >= enough
 
     @functools.cached_property
     def texts(self) -> tuple[list[str], NDArray[np.intp]]:
@@ -88,9 +109,9 @@ class Column:
         present = np.array([bool(cell) and (cell[0].isdigit() or not _is_missing(cell)) for cell in distinct])
         filler = distinct[int(present.argmax())]
         cells = [cell if has_time else filler for cell, has_time in zip(distinct, present, strict=True)]
-        year_first = all(cell[4:5] == "-" for cell in cells)  # which spares a second reading, with the month first
+        cells = [_month(cell) or (_with_marks(cell) if self._is_compact else cell) for cell in cells]
         with self._blaming("Write the dates like 2024-01-31."):
-            moments = read_moments(cells, year_first or None).moments
+            moments = _moments(cells)
         seconds = [((at if at.tzinfo else at.replace(tzinfo=UTC)) - _EPOCH).total_seconds() for at in moments]
         offsets = [offset.total_seconds() if (offset := at.utcoffset()) else 0 for at in moments]
         times: NDArray[np.float64] = np.where(present[:, None], np.transpose([seconds, offsets]), np.nan)[places]
@@ -126,6 +147,27 @@ class Column:
                 ", or empty the cell to leave a gap", ""
             )
             raise self.refusal(int(np.argmax(self.texts[1] == error.index)), reason) from None
+
+
+def _month(cell: str) -> str | None:
+    """The first day of a month or a quarter, such as 2024-01, Jan 2024 or 2024Q1."""
+    if len(cell) > 14 or not (match := _MONTHS[0].fullmatch(cell.lower()) or _MONTHS[1].fullmatch(cell.lower())):
+        return None
+    if (month := match["month"]).startswith("q"):
+        return f"{match['year']}-{3 * int(month[1]) - 2:02}-01"
+    return f"{match['year']}-{int(month) if month.isdigit() else _MONTH_NAMES.index(month[:3]) + 1:02}-01"
+
+
+def _with_marks(cell: str) -> str:
+    match = _COMPACT.fullmatch(cell)
+    return "{}-{}-{} {}:{}:{}".format(*match.groups("00")) if match else cell
+
+
+def _moments(cells: list[str]) -> list[datetime]:
+    if year_first := all(cell[4:5] == "-" for cell in cells):  # which spares a second reading, with the month first
+        with contextlib.suppress(ValueError):  # unlike a grid's trace, a series may begin before 1970
+            return list(map(datetime.fromisoformat, cells))
+    return read_moments(cells, year_first or None).moments
 
 
 def _is_missing(cell: str) -> bool:

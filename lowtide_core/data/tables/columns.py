@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from lowtide_core.data.readers.labels import AS_REGRESSION, are_classes, resemble_amounts
+from lowtide_core.data.readers.listing import is_test
 from lowtide_core.data.settings import Data, Feature
 from lowtide_core.data.tables.column import Column
 from lowtide_core.data.tables.table import Table
@@ -61,6 +63,11 @@ def without_tables(data: Data) -> Data:
 
 def merged_choices(choices: Sequence[Data]) -> Data:
     """The first choice of columns, with the categories of them all."""
+    names = [{feature.name for feature in choice.encoding} for choice in choices]
+    partial = sorted(set.union(*names) - set.intersection(*names))
+    require(
+        not partial, f"Only some tables have {', '.join(partial)}. List the columns that all have as data.features."
+    )
     features = [feature for choice in choices for feature in choice.encoding]
 
     def widened(feature: Feature) -> Feature:
@@ -127,10 +134,11 @@ def _with_task(data: Data, tables: Sequence[Table]) -> Data:
         has_decimals = any("." in cell for cell in first.column(name).probe) and not fits
         if data.window or has_decimals or (distinct != distinct.round()).any():
             return replace(data, task="regression")
+        place = first.name + f" and {len(tables) - 1} other table(s)" * (len(tables) > 1)
         require(
             fits,
-            f"{first.name} has {len(distinct)} different whole numbers from {distinct[0]:.0f} to {distinct[-1]:.0f} in "
-            f"its column '{name}'. {AS_REGRESSION} If they are classes, set data.task = \"classification\".",
+            f"The column '{name}' of {place} has {len(distinct)} different whole numbers from {distinct[0]:.0f} to "
+            f'{distinct[-1]:.0f}. {AS_REGRESSION} If they are classes, set data.task = "classification".',
         )
     names = () if numbered or data.classes else tuple(map(class_name, distinct))
     return replace(data, task="classification", class_names=data.class_names or names)
@@ -148,9 +156,12 @@ def _feature_names(data: Data, tables: Sequence[Table]) -> list[str]:
     past = targets if data.window and data.task == "regression" else []
     if data.features:
         return list(dict.fromkeys([*(first.column(name).name for name in data.features), *past]))
-    device = first.find(data.device_column) if data.device_column else None
-    others = (name for name, column in first.columns.items() if name not in targets and column is not device)
-    usable = {name for name in others if not _is_id(first.columns[name]) and _is_usable(name, tables)}
+    usable = {name for name in _candidates(data, first) if _is_usable(name, first, tables)}
+    for table in tables[1:]:
+        if not all(map(first.find, table.columns)) and not is_test(Path(table.name)):
+            usable |= {
+                name for name in _candidates(data, table) if not first.find(name) and _is_usable(name, table, tables)
+            }
     require(
         usable or past,
         f"{first.name} has no columns to predict '{targets[0]}' from, other than times and ids. To forecast it from "
@@ -159,14 +170,19 @@ def _feature_names(data: Data, tables: Sequence[Table]) -> list[str]:
     return [name for name in first.columns if name in usable or name in past]
 
 
-def _is_usable(name: str, tables: Sequence[Table]) -> bool:
+def _candidates(data: Data, table: Table) -> list[str]:
+    taken = [table.find(name) for name in (*data.target, data.device_column) if name]
+    return [name for name, column in table.columns.items() if column not in taken and not _is_id(column)]
+
+
+def _is_usable(name: str, owner: Table, tables: Sequence[Table]) -> bool:
     """Whether it is a feature by default. Every table must then have it."""
-    if tables[0].columns[name].kind == "time":
+    if owner.columns[name].kind == "time":
         return False
     for table in tables:
         require(
             table.find(name),
-            f"{table.name} has no column '{name}', which {tables[0].name} has. "
+            f"{table.name} has no column '{name}', which {owner.name} has. "
             "Add it, or list the columns that all have as data.features.",
         )
     return _kind(name, tables) in ("number", "text")

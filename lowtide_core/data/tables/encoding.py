@@ -11,14 +11,16 @@ from lowtide_core.accounting.units import DAY_S
 from lowtide_core.data.datasets import Dataset
 from lowtide_core.data.readers.arrays import from_pairs
 from lowtide_core.data.readers.text import from_texts
+from lowtide_core.data.scaling import is_offset, keeping_precision
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data, Feature
 from lowtide_core.data.tables.column import Column
 from lowtide_core.data.tables.columns import choose_columns, class_name
+from lowtide_core.data.tables.series import in_time_order
 from lowtide_core.data.tables.table import Table, frame_table
 from lowtide_core.errors import require
+from lowtide_core.grid.readers.numbers import is_number_cell
 
 _MAX_VALUES = 1 << 29  # of all the inputs: 2 GiB
-_REGULAR = 0.9  # the share of a series' steps that must be equal for the others to count as gaps
 
 _Pair = tuple[NDArray[Any], NDArray[Any]]
 
@@ -57,7 +59,7 @@ def from_tables(tables: Tables, data: Data, origin: str) -> Dataset:
     if data.window and not tables.test and (data.held_out or data.partition != "local"):
         parts = list(map(list, zip(*(_split_latest(part, data) for part in parts[0]), strict=True)))
     pairs = [pair for pair in map(_joined, parts) if len(pair[1])]
-    return replace(from_pairs(pairs, origin, data.task), columns=data)
+    return keeping_precision(replace(from_pairs(pairs, origin, data.task), columns=data), pairs)
 
 
 def _joined(parts: Sequence[_Pair]) -> _Pair:
@@ -83,7 +85,7 @@ def _windows(table: Table, data: Data) -> _Pair:
     """No window spans a gap in time, or a row that was skipped."""
     assert data.window is not None
     window, span = data.window, data.window + data.horizon
-    table, gaps = _in_time_order(table)
+    table, gaps = in_time_order(table)
     (inputs, has_inputs), (labels, has_labels) = _inputs(table, data), _labels(table, data)
     starts = np.arange(max(0, len(labels) - span + 1))
 
@@ -104,34 +106,6 @@ def _windows(table: Table, data: Data) -> _Pair:
     return inputs[starts[:, None] + np.arange(window)], labels[starts[:, None] + ahead].reshape(len(starts), -1)
 
 
-def _in_time_order(table: Table) -> tuple[Table, NDArray[np.bool_]]:
-    """By its column of times, if it has one; and after which rows some are missing."""
-    times = [column for column in table.columns.values() if column.kind == "time"]
-    if not times or len(table.rows) < 2:
-        return table, np.zeros(len(table.rows), bool)
-    column = times[0]
-    seconds = column.times[table.rows, 0]
-    for row in table.rows[np.isnan(seconds)][:1]:
-        raise column.refusal(row, "is no time, and a forecast needs one for each row. Fill it in, or delete the row.")
-    order = np.argsort(seconds, kind="stable")
-    steps = np.diff(seconds[order])
-    if np.mean(steps == 0) > 1 - _REGULAR:
-        # Beside a column of hours, a date is shared by many rows, which then stay in the order of the file.
-        if (seconds % DAY_S == 0).all() and (np.diff(seconds) >= 0).all() and _has_hours(table):
-            return table, np.diff(seconds) > DAY_S
-        raise column.refusal(
-            table.rows[order[np.argmax(steps == 0) + 1]],
-            "is there twice, so the rows are not one series. "
-            "Name the column that tells them apart as data.device_column.",
-        )
-    uneven = np.abs(steps - np.median(steps)) > np.median(steps) / 2
-    return replace(table, rows=table.rows[order]), uneven & (np.mean(~uneven) >= _REGULAR)
-
-
-def _has_hours(table: Table) -> bool:
-    return any(map(table.find, ("hour", "hr", "time", "period", "time of day")))
-
-
 def _split_latest(windows: _Pair, data: Data) -> tuple[_Pair, _Pair]:
     """The earlier windows and the latest. No value is a target in both."""
     inputs, labels = windows
@@ -140,9 +114,10 @@ def _split_latest(windows: _Pair, data: Data) -> tuple[_Pair, _Pair]:
     return (inputs[:end], labels[:end]), (inputs[first_test:], labels[first_test:])
 
 
-def _inputs(table: Table, data: Data) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+def _inputs(table: Table, data: Data) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """A row of features for each of the table's, and whether it is complete."""
-    inputs = np.concatenate([_encoded(table, feature, data) for feature in data.encoding], axis=1, dtype=np.float32)
+    columns = [_encoded(table, feature, data) for feature in data.encoding]
+    inputs = np.concatenate(columns, axis=1, dtype=np.float64 if any(map(is_offset, columns)) else np.float32)
     return inputs, np.asarray(~np.isnan(inputs).any(axis=1))
 
 
@@ -158,6 +133,13 @@ def _encoded(table: Table, feature: Feature, data: Data) -> NDArray[Any]:
         seconds = column.times[table.rows].sum(axis=1)
         angles = 2 * np.pi * np.stack([seconds % DAY_S / DAY_S, seconds % (7 * DAY_S) / (7 * DAY_S)], axis=1)
         values = np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+    elif column.kind == "text":
+        row = next(row for row, cell in enumerate(column.cells()) if cell.strip() and not is_number_cell(cell.strip()))
+        raise column.refusal(
+            row,
+            "is not a number, and the run takes that column for numbers. If it has categories, list them in "
+            "data.encoding, or give the coordinator a table that has them.",
+        )
     else:
         values = column.numbers[table.rows, None]
     missing = _missing(column, table, np.isnan(values[:, 0]), data)

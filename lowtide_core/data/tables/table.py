@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ _MAX_COLUMNS = 20_000
 _SEPARATORS = "\t;|,"  # the comma is last, since it also stands inside numbers
 _PROBED_ROWS, _PROBED_CHARACTERS = 50, 1 << 20
 _TOTALS = frozenset({"Total", "TOTAL", "total", "Total:", "Totals", "Grand Total", "Sum", "SUM"})
+_CLOCK = re.compile(r"\s*([01]?\d|2[0-4])(:\d\d(:\d\d(\.\d+)?)?|\.\d\d\.\d\d)( ?[AaPp][Mm])?\s*(\0|$)")
 _CHUNK_CELLS = 1 << 16  # held as separate strings at a time
 
 _Row: TypeAlias = tuple[int, list[str]]  # a line's number, and its cells
@@ -207,7 +209,27 @@ def _table(file: str, names: list[str], rows: Iterable[_Row], *, semicolons: boo
     # A column without a name is a row number, as pandas and R write it.
     columns = {name: Column(name, file, content, at, semicolons) for name, content in contents if name}
     require(columns, f"{file} has no named columns. Add a first row that names each.")
-    return Table(file, columns, np.arange(len(at)))
+    return Table(file, columns | _dates_with_times(list(columns.values())), np.arange(len(at)))
+
+
+def _dates_with_times(columns: Sequence[Column]) -> dict[str, Column]:
+    """Where the date and the time of day have a column each, both columns get the two together."""
+    clock = next(filter(_is_clock, columns), None)
+    date = clock and next((each for each in columns if each is not clock and each.kind == "time"), None)
+    if not clock or not date or ":" in (days := re.sub("[ T]00:00(:00)?", "", date.content)):
+        return {}
+    days = re.sub(r"\b(\d{4})(\d\d)(\d\d)\b", r"\1-\2-\3", days)
+    times = clock.content if ":" in clock.content else clock.content.replace(".", ":")
+    pairs = zip(*(map(str.strip, each.split(CELL_BREAK)) for each in (days, times)), strict=True)
+    content = CELL_BREAK.join(day and time and f"{day} {time}" for day, time in pairs)
+    both = {each.name: replace(each, content=content) for each in (date, clock)}
+    return both if both[date.name].kind == "time" else {}
+
+
+def _is_clock(column: Column) -> bool:
+    """With dots, only a part that is 00 tells 15.03.24 from a date."""
+    is_marked = _CLOCK.match(column.content) and re.search(r":|\.00\.", column.content)
+    return bool(is_marked) and all(map(_CLOCK.match, column.probe))
 
 
 def _fitted(file: str, row: _Row, named: int, width: int) -> _Row:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -7,6 +9,8 @@ from torch import nn
 import lowtide
 from lowtide.config.experiment_file import load_experiment
 from lowtide_coordinator.config.resolved import prepare
+from lowtide_core.data.location import stage_location
+from lowtide_core.data.schema import infer_schema
 from lowtide_core.runtime.policy import REPLAY, TESTBED
 
 FLEET = {"rounds": 1, "fleet.devices": 2, "selection.per_round": 2}
@@ -58,6 +62,38 @@ def test_a_run_starts_from_a_file_and_another_from_that_run_and_a_changed_file_i
     assert (first.weights()["body"].tolist(), second.weights(0)["body"].tolist()) == ([11, 21], [12, 22])
     with pytest.raises(lowtide.Refused, match=r"its model\.start_from has changed"):
         lowtide.replay(settings | saved(tmp_path, START | {"head": torch.ones(1)}), out=tmp_path / "first")
+
+
+def table_run(tmp_path, earlier, rows):
+    (tmp_path / "data.json").write_text(json.dumps(earlier))
+    (tmp_path / "new.csv").write_text(rows)
+    return FLEET | {"model.start_from": str(tmp_path), "data.dataset": str(tmp_path / "new.csv")}
+
+
+def test_new_rows_are_read_as_the_source_run_read_its_own(tmp_path):
+    earlier = {
+        "target": ["kind"],
+        "task": "classification",
+        "class_names": ["crow", "kite", "wren"],
+        "encoding": [{"name": "size"}, {"name": "roof", "categories": ["flat", "tiled"]}],
+        "input_scale": {"mean": [10, 0, 0], "std": [2, 1, 1]},
+    }
+    settings = table_run(tmp_path, earlier, "roof,kind,size\ntiled,wren,16\n")
+    data = infer_schema(load_experiment(None, settings).data, 2, needs_device_files=True, as_images=False)
+    train = stage_location(data, 0).open_as(data).train
+    assert (train.inputs.tolist(), train.labels.tolist()) == ([[3, 0, 1]], [2])
+    for key, value in (("features", ["size"]), ("class_names", ["wren", "kite", "crow"]), ("target", "size")):
+        with pytest.raises(lowtide.Refused, match=rf"start_from.*data\.{key}"):
+            load_experiment(None, settings | {f"data.{key}": value})
+
+
+@pytest.mark.parametrize(("target", "mean"), [("y", 500), ("z", 8)])
+def test_a_targets_scale_is_inherited_for_that_target_alone(tmp_path, target, mean):
+    earlier = {"target": ["y"], "task": "regression", "encoding": [{"name": "a"}]}
+    earlier["target_scale"] = {"mean": [500], "std": [10]}
+    settings = table_run(tmp_path, earlier, "a,y,z\n1,1.5,7.5\n2,2.5,8.5") | {"data.target": target}
+    data = infer_schema(load_experiment(None, settings).data, 2, needs_device_files=True, as_images=False)
+    assert data.target_scale.mean == (mean,)
 
 
 def test_personal_tensors_start_warm_and_each_devices_are_in_the_result(tmp_path, settings):

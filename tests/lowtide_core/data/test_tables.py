@@ -8,6 +8,10 @@ import torch
 
 from lowtide.config.experiment_file import load_experiment
 from lowtide_core.data import partitions
+from lowtide_core.data.datasets import DataUnavailable
+from lowtide_core.data.examples import Scale
+from lowtide_core.data.location import stage_location
+from lowtide_core.data.notes import data_notes
 from lowtide_core.data.scaling import undo_scaling
 from lowtide_core.data.schema import infer_schema
 from lowtide_core.data.settings import Data
@@ -118,7 +122,7 @@ def test_devices_files_agree_on_columns_categories_and_scale(tmp_path):
 
     model = torch.nn.Linear(3, 1, bias=False)
     model.weight.data = torch.tensor([[1.0, 0, 0]])
-    undo_scaling(model, parts.data)
+    undo_scaling(model, parts.data, torch.float32)
     assert model(torch.tensor([[2023.0, 0, 1]])).item() == 30.5
 
 
@@ -171,6 +175,120 @@ def test_several_series_in_one_file_are_not_taken_for_one(tmp_path):
     with pytest.raises(Refused, match=r"line 12: .*data\.device_column"):
         read(file, **settings)
     assert read(file, device_column="house", **settings).test.labels.ravel().tolist() == [8, 9, 108, 109]
+
+
+@pytest.mark.parametrize(
+    ("header", "times"),
+    [
+        ("day", "20041231 20050101 20050102 20050103 20050104"),
+        ("month", "1949-11 1949-12 1950-01 1950-02 1950-03"),
+        ("month", "Nov-2004 Dec-2004 Jan-2005 Feb-2005 Mar-2005"),
+        ("when", "2004Q3 2004Q4 2005Q1 2005Q2 2005Q3"),
+        ("createdAt", "1700000000 1700000060 1700000120 1700000180 1700000240"),
+        ("Date,Time", "2024-03-01,22:00 2024-03-01,23:00 2024-03-02,0:00 2024-03-02,1:00 2024-03-02,2:00"),
+        ("Time,Date", "22.00.00,30/03/2024 23.00.00,30/03/2024 00.00.00,31/03/2024 01.00.00,31/03/2024"),
+        ("date,hour", "2024-03-01,22 2024-03-01,23 2024-03-02,0 2024-03-02,1 2024-03-02,2"),
+        ("month,year", "11,2004 12,2004 1,2005 2,2005 3,2005"),
+    ],
+)
+def test_a_series_with_the_newest_row_first_is_forecast_forwards(tmp_path, header, times):
+    rows = [f"{at},{n}\n" for n, at in enumerate(times.split())]
+    own = read(save(tmp_path / "a.csv", f"{header},kw\n" + "".join(reversed(rows))), target=("kw",), window=1)
+    assert own.train.labels[:2, 0].tolist() == [1, 2]
+    assert not any(feature.categories for feature in own.columns.encoding)
+
+
+def test_amounts_are_not_taken_for_times_and_file_order_is_noted(tmp_path):
+    file = save(tmp_path / "a.csv", "response_time,kw\n" + "".join(f"{45000 - n},{n}\n" for n in range(6)))
+    data = partitions_of(file, target=("kw",), window=1).data
+    assert [feature.name for feature in data.encoding] == ["response_time", "kw"]
+    assert list(data_notes(data, 1)) == [
+        f"No column of times was found in {file}, so file order is taken as time order."
+    ]
+
+
+def test_a_column_that_the_first_file_lacks_is_refused(tmp_path):
+    save(tmp_path / "a.csv", "p,y\n1,0.5")
+    save(tmp_path / "b.csv", "p,q,y\n1,2,0.5")
+    with pytest.raises(Refused, match=r"a\.csv has no column 'q', which .*b\.csv has"):
+        partitions_of(tmp_path, 2, partition="local")
+
+
+@pytest.mark.parametrize("names", [("housing_train", "housing_test"), ("TrainSet", "ValSet"), ("all", "my-test")])
+def test_a_test_file_is_not_trained_on_whatever_else_its_name_says(tmp_path, names):
+    save(tmp_path / f"{names[0]}.csv", "p,y\n1,0.5\n2,1.5")
+    save(tmp_path / f"{names[1]}.csv", "p,y\n3,9.5")
+    assert load_experiment(None, {"data.dataset": str(tmp_path)}).data.partition == "iid"
+    parts = partitions_of(tmp_path)
+    assert (parts.data.target_scale.mean, parts.held_out("test", 0).labels.tolist()) == ((1,), [[17]])
+
+
+def test_files_beyond_the_fleet_are_noted_and_several_test_sets_refused(tmp_path):
+    for name in ("a", "test-bench", "val-d-isere"):
+        save(tmp_path / f"{name}.csv", "p,y\n1,0.5")
+    [note] = data_notes(partitions_of(tmp_path, 2, partition="local").data, 2)
+    assert "has data for 3 devices and the run has 2" in note
+    for name in ("a_test", "b_test"):
+        save(tmp_path / f"{name}.csv", "p,y\n1,0.5")
+    with pytest.raises(Refused, match="both named as test sets"):
+        partitions_of(tmp_path, 2, partition="local")
+
+
+def test_a_large_offset_costs_no_precision(tmp_path):
+    file = save(tmp_path / "a.csv", "p,y\n1700000001,1000000000.25\n1700000003,1000000000.75")
+    data = partitions_of(file).data
+    train = stage_location(data, 0).open_as(data).train
+    assert (train.inputs.tolist(), train.labels.tolist()) == ([[-1], [1]], [[-1], [1]])
+    assert train.inputs.dtype == train.labels.dtype == np.float32
+    undo_scaling(model := torch.nn.Identity(), data, torch.float32)
+    assert model(torch.tensor([[1700000003]])).item() == 1000000000.75
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_model_takes_and_gives_values_beyond_its_range(dtype):
+    model = torch.nn.Linear(1, 1, bias=False, dtype=dtype)
+    torch.nn.init.ones_(model.weight)
+    undo_scaling(model, Data(shape=(1,), input_scale=Scale((1e5,), (1e4,)), target_scale=Scale((1e6,), (1e4,))), dtype)
+    assert model(torch.tensor([[120_000.0]])).item() == 1_020_000
+    assert model(torch.zeros(1, 1, dtype=dtype)).item() == 900_000
+
+
+def test_without_a_table_the_run_says_so_and_points_categories_to_the_encoding(tmp_path):
+    given = Data(partition="local", target=("y",), features=("roof",))
+    sent = infer_schema(given, 1, needs_device_files=False, as_images=True)
+    assert "each device standardises by its own rows" in next(data_notes(sent, 1))
+    file = save(tmp_path / "a.csv", "roof,y\nflat,1\ntiled,2")
+    with pytest.raises(Refused, match=r"line 2: the cell in the column 'roof' .*data\.encoding"):
+        partitions.Partitions(sent.read_from(str(file)), 1, 0, True).partition(0, 0)
+
+
+def test_a_device_with_other_tables_stays_out_and_one_without_is_sent_its_partition(tmp_path):
+    parts = partitions_of(save(tmp_path / "a.csv", CLEAN), target=("price",))
+
+    def check(name):
+        partitions.Partitions(parts.data.read_from(str(tmp_path / name)), 1, 0, True).check_copy(parts.digest())
+
+    check("a.csv")
+    np.savez(tmp_path / "old.npz", x=INPUTS, y=PRICES[::-1])
+    for name in ("missing.csv", "old.npz"):
+        with pytest.raises(DataUnavailable):
+            check(name)
+    for text in (CLEAN.replace("50.5", "51"), "other,columns\n1,2"):
+        with pytest.raises(Refused, match='partition = "local"') as refusal:
+            check(save(tmp_path / "own.csv", text).name)
+        assert not isinstance(refusal.value, DataUnavailable)
+
+
+def test_the_first_of_several_inputs_may_have_one_value_for_each_example(tmp_path):
+    np.savez(tmp_path / "own.npz", x_kind=[0, 1, 2], x_size=np.ones((3, 2)), y=[0, 1, 0])
+    assert [each.shape for each in partitions_of(tmp_path / "own.npz").info().inputs] == [(), (2,)]
+
+
+def test_whole_numbers_of_several_files_are_not_blamed_on_one(tmp_path):
+    save(tmp_path / "a.csv", "x,y\n1,310")
+    save(tmp_path / "b.csv", "x,y\n1,3694")
+    with pytest.raises(Refused, match=r"a\.csv and 1 other table\(s\) has 2 different"):
+        partitions_of(tmp_path, 2, partition="local")
 
 
 def test_json_lines_of_text_are_tokenised(tmp_path):
