@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from lowtide_core.data.datasets import Dataset, Examples
 from lowtide_core.data.examples import Inputs, Task
 from lowtide_core.data.readers.labels import guessed_task, labelled, read_labels
+from lowtide_core.data.scaling import keeping_precision
 from lowtide_core.errors import Refused, require
 
 INPUT_WORDS = {"x", "inputs", "input", "images", "image", "imgs", "data", "features", "samples"}
@@ -83,6 +84,9 @@ def from_pairs(pairs: Sequence[Pair], origin: str, task: Task | None = None) -> 
             )
     require_alike(train, splits[-1], origin)
     dataset = Dataset.of(train, test[0] if test else None, classes, names)
+    if dataset.info.task == "regression":
+        targets = (y.reshape(len(y), -1).astype(np.float64) for y in stored)
+        dataset = keeping_precision(dataset, list(zip(inputs, targets, strict=True)))
     return replace(dataset, float_labels=stored[0].dtype.kind == "f" and stored[0].size == len(train))
 
 

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from lowtide_core import hub, seeds
 from lowtide_core.accounting.cost import WorkSize
 from lowtide_core.data import partitions, schema
-from lowtide_core.data.datasets import DataUnavailable, Examples, input_scale
+from lowtide_core.data.datasets import Examples, input_scale
 from lowtide_core.data.examples import LazyExamples
+from lowtide_core.data.notes import data_notes
 from lowtide_core.data.partitions import Partitions
-from lowtide_core.errors import Refused, require
+from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import TaskConfig, Training, own_name
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, ServerHalf, Splittable
+from lowtide_core.learning.workloads._targets import far_from_unit, predicts_targets
 from lowtide_core.learning.workloads._torch import TorchWorkload, spec_of
 from lowtide_core.learning.workloads.base import FINAL_LOSS, PoolsData, SendsPartitions
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
@@ -23,7 +25,6 @@ from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
 from lowtide_core.protocol.records import Blob
 from lowtide_core.runtime.policy import RunPolicy
 
-_DIGEST_LENGTH = 16
 _LOCAL_TEST_SAMPLES = 500
 
 
@@ -35,6 +36,13 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     @classmethod
     def build(cls, config: TaskConfig, policy: RunPolicy) -> Self:
+        workload = cls._build(config, policy, scale_own=False)
+        if config.data.target_scale is None and workload._gains_by_scaling():
+            return cls._build(config, policy, scale_own=True)
+        return workload
+
+    @classmethod
+    def _build(cls, config: TaskConfig, policy: RunPolicy, *, scale_own: bool) -> Self:
         if not config.data.is_built_in or config.data.dir:
             partitions.forget()
         name, simulated = config.model.name, not policy.real_devices
@@ -47,7 +55,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             tokenizer=name if hub.is_pretrained(name) else None,
             task=config.training.implied_task,
             # A user's model and loss may agree on any outputs, and from_pretrained would not know of a scale.
-            scale_targets=not hub.is_pretrained(name) and (stock or not own_name(config.loss)),
+            scale_targets=not hub.is_pretrained(name) and (stock or scale_own or not own_name(config.loss)),
         )
         config = replace(config, data=data, training=config.training.for_task(data.task))
         parts = Partitions(data, config.devices, config.seed)
@@ -58,7 +66,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             for stage in range(len(data.datasets)):
                 parts.held_out("test", data.first_round(stage))
         else:  # a dry run loads nothing, and sends a stand-in of the same length
-            config = replace(config, data_digest=_digest(parts) if policy.trains else "0" * _DIGEST_LENGTH)
+            config = replace(config, data_digest=parts.digest() if policy.trains else "0" * partitions.DIGEST_LENGTH)
         workload = cls(config, spec_of(config, info.shape, info.classes, samples, policy))
         has_examples = not data.is_built_in or policy.trains
         known = parts.held_out("test", 0) if has_examples else None
@@ -68,6 +76,18 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
     @property
     def partitions(self) -> Partitions:
         return Partitions(self.config.data, self.config.devices, self.config.seed, self.config.own_files)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        data = self.config.data
+        notes = list(data_notes(data, self.config.devices))
+        is_raw = data.task == "regression" and data.target_scale is None
+        if is_raw and (examples := self._some_examples()) and far_from_unit(examples):
+            notes.append(
+                "The targets are far from unit scale and are not standardised for this model, so it may learn slowly "
+                "or diverge. Scale them, or set data.target_scale."
+            )
+        return tuple(notes)
 
     @property
     def chance_loss(self) -> float:
@@ -101,7 +121,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
         if self.config.own_files and not self.received:
             partitions.forget()
             if self.config.data.partition != "local":
-                self._check_copy()
+                self.partitions.check_copy(self.config.data_digest)
         return len(self.examples(self.context(0, device_index)))
 
     def examples(self, context: Context) -> Examples:
@@ -206,14 +226,23 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
             return self.received[self.config.data.stage_of(round)]
         return self.partitions.partition(device_index, round)
 
-    def _check_copy(self) -> None:
-        """MNIST and Fashion-MNIST have the same file names and sizes, so only the content tells them apart."""
-        try:
-            same = _digest(self.partitions) == self.config.data_digest
-        except Refused as error:
-            raise DataUnavailable(str(error)) from error
-        if not same:
-            raise DataUnavailable("This device's copy of the data set differs from the coordinator's.")
+    def _some_examples(self) -> Examples | None:
+        """Of those that the coordinator has."""
+        parts = self.partitions
+        return parts.held_out("test", 0) or (parts.partition(0, 0) if any(schema.locations(parts.data, 1)) else None)
+
+    def _gains_by_scaling(self) -> bool:
+        """Whether a table's targets, left as they are for a user's model and loss, should be standardised after all."""
+        from lowtide_core.learning.backends.torch.model import exclusive
+
+        data, name = self.config.data, self.config.model.name
+        is_own = own_name(self.config.loss) and not (name in MODELS.built_in() or hub.is_pretrained(name))
+        if not (is_own and data.task == "regression" and data.target):
+            return False
+        if (examples := self._some_examples()) and not far_from_unit(examples):
+            return False
+        with seeds.LOCK, exclusive(0):
+            return predicts_targets(self.torch_model(), self.config, examples)
 
     def _fit(self, model: Tensors, examples: Examples, training: Training, context: Context) -> Update:
         from lowtide_core.learning.backends.torch import trainer
@@ -274,10 +303,6 @@ def _rows_like(own: NDArray[Any], labels: NDArray[Any], rng: np.random.Generator
     scale = min([_LOCAL_TEST_SAMPLES / len(own), *(len(r) / count for r, count in zip(rows, counts, strict=True))])
     drawn = [rng.permutation(r)[: round(scale * count)] for r, count in zip(rows, counts, strict=True)]
     return np.concatenate([np.zeros(0, np.intp), *drawn])
-
-
-def _digest(parts: Partitions) -> str:
-    return str(parts.sha256())[:_DIGEST_LENGTH]
 
 
 WORKLOAD = Supervised
