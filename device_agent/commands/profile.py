@@ -174,14 +174,14 @@ def task_config(dataset: str, data_dir: str | None, model: str, epochs: int, bat
 
 
 def _with_workload(config: "TaskConfig", name: str | None, arguments: str) -> "TaskConfig":
-    from lowtide_core.learning.settings import OwnWorkload
+    from lowtide_core.learning.settings import WorkloadSettings
     from lowtide_core.settings import parse_table, parse_toml
 
     try:
         table = parse_toml(f"args = {arguments}") | ({"name": name} if name else {})
     except ValueError:
         raise Refused(f"--workload-args takes a TOML table, such as '{{epochs = 2}}', not '{arguments}'.") from None
-    return replace(config, workload=parse_table(table, OwnWorkload, "--workload-"), own_files=name is not None)
+    return replace(config, workload=parse_table(table, WorkloadSettings, "--workload-"), own_files=name is not None)
 
 
 def _counts(name: str, text: str) -> list[int]:

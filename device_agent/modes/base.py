@@ -74,7 +74,7 @@ class DeviceMode(ABC):
 
 
 def _probe(learner: Learner, model: Blob, state: LocalState, context: Context) -> Metrics:
-    return learner.workload.probe(learner.completed(learner.codec.unpack_model(model), state), context)
+    return learner.workload.probe(learner.with_personal(learner.codec.unpack_model(model), state), context)
 
 
 MODES: Registry[type[DeviceMode]] = Registry("mode", "device_agent.modes", "MODE")

@@ -3,7 +3,7 @@
 import functools
 
 from device_agent.modes.base import DeviceMode, TaskOutput
-from device_agent.runtime.learner import Learner, LocalState, settle_algorithm_state
+from device_agent.runtime.learner import Learner, LocalState, commit_or_roll_back
 from lowtide_core.learning.tensors import average
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
@@ -22,7 +22,7 @@ class AveragingDevice(DeviceMode):
         state = yield from context.load_state(task.round)
 
         def acting_model() -> Tensors:
-            return learner.completed(_starting_model(learner.codec.unpack_model(model), state), state)
+            return learner.with_personal(_starting_model(learner.codec.unpack_model(model), state), state)
 
         yield from context.collect(task, acting_model, state)
         call = functools.partial(train, learner, task, context.run.device_index, model, state)
@@ -33,7 +33,7 @@ def train(learner: Learner, task: Task, index: int, model: Blob, state: LocalSta
     codec, payload = learner.codec, None
     received = codec.unpack_model(model)
     if learner.algorithm.acts_on_devices:
-        settle_algorithm_state(state, records.unpack(task.settings, int), task.round)
+        commit_or_roll_back(state, records.unpack(task.settings, int), task.round)
     update = learner.train(_starting_model(received, state), codec.model_extras(model), task.round, index, state)
     state["own"] = {} if task.scheduled else update.tensors
     if task.scheduled:

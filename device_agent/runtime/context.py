@@ -133,7 +133,8 @@ class DeviceContext:
         """The same for a training, whose weight may tell how large it was."""
 
         def train() -> Coroutine[T]:
-            result = yield from compute(call, seconds=self.expected(self.work_size).seconds, portable=True)
+            seconds = self.expected(self.work_size).seconds
+            result = yield from compute(call, seconds=seconds, portable=True)
             if (own := self.work_size.own) is not None:
                 self.run.weight = weight_of(result)
                 if (
@@ -142,6 +143,8 @@ class DeviceContext:
                 ):
                     self.estimates.work_size = own.size(samples)
                     self.estimates.reset()
+                    # A replay has let only the time of the earlier size pass.
+                    yield from compute(lambda: None, seconds=max(0.0, self.expected(self.work_size).seconds - seconds))
             return result
 
         return self.measured(train(), task, "training", self.work_size)

@@ -27,7 +27,7 @@ class Learner:
     algorithm: ResolvedAlgorithm = field(default_factory=ResolvedAlgorithm)
     start: Callable[[Tensors], Tensors] = dict  # gives a simulated device's initial model the weights of a warm start
 
-    def completed(self, shared: Tensors, state: LocalState) -> Tensors:
+    def with_personal(self, shared: Tensors, state: LocalState) -> Tensors:
         """With the tensors that the device keeps for itself."""
         if not self.algorithm.personal:
             return shared
@@ -39,7 +39,7 @@ class Learner:
         context = workload.context(round, index, state["workload"])
 
         def train(shared: Tensors) -> Update:
-            update = train_checked(workload, self.completed(shared, state), context)
+            update = train_checked(workload, self.with_personal(shared, state), context)
             if algorithm.personal:
                 state["personal"] = {name: update.tensors[name] for name in algorithm.personal}
             elif not workload.config.workload.name:  # a user's data and state may be on the device alone
@@ -54,7 +54,7 @@ class Learner:
         return update
 
 
-def settle_algorithm_state(state: LocalState, merged_in: int, round: int) -> None:
+def commit_or_roll_back(state: LocalState, merged_in: int, round: int) -> None:
     """Before a training: undoes the last one's change to the algorithm's state, unless its update was merged."""
     if int(state["unconfirmed"].get("round", merged_in)) == merged_in:
         state["confirmed"] = state["algorithm"]

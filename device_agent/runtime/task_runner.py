@@ -94,6 +94,8 @@ class TaskRunner:
                 raise
             problem = str(error) if isinstance(error, Refused | Failed) else f"{type(error).__name__}: {error}"
             result = TaskResult(*task.key, problem=problem[:MAX_TEXT])
+            if context.device.policy.real_devices:  # a simulated one shares the coordinator's terminal
+                self._machine.notify(f"Round {task.round + 1}: {result.problem}")
         self._current, self._run.result = None, result
         if self._offered is None:
             context.ledger.record_traffic_and_idle(task.round)

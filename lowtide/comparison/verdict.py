@@ -13,6 +13,7 @@ from typing import Any
 
 from lowtide.comparison.target import Target
 from lowtide_coordinator.accounting.uncertainty import CLEAR_WIN, total_draws, win_share
+from lowtide_coordinator.storage.description import stored_work
 from lowtide_coordinator.storage.record import Description, OriginTotals, Record
 from lowtide_coordinator.storage.summary import scored_rounds
 from lowtide_core.accounting.coefficients import Coefficients
@@ -21,6 +22,7 @@ MIXED_ACCOUNTINGS = (
     "These runs differ in their accounting, or some were begun by release 0.1.0, so their totals are not comparable."
 )
 _CONFIDENCE = 0.95
+_CALIBRATION_SAVING = 0.5  # two timings of the same work can be a factor of two apart
 _TIE = 0.001  # the lengths of control messages alone can differ by less, and do so under every seed
 
 
@@ -31,6 +33,7 @@ class Cost:
     origins: list[OriginTotals]
     coefficients: Coefficients
     rules: tuple[str, int]
+    calibrated_macs: int = 0  # where a user's workload was sized by its CPU time
 
     @property
     def grams(self) -> float:
@@ -109,6 +112,9 @@ def _rank(variants: list[tuple[Candidate, list[Cost]]], scope: str) -> Verdict:
     on_draws = f"it is lowest in {math.floor(100 * wins)}% of the coefficients' draws"
     if len({cost.rules for _, costs in ranked for cost in costs}) > 1:
         return replace(verdict, sentence=f"{finding} That shows nothing, since they are not counted alike.")
+    if saving <= _CALIBRATION_SAVING and len({cost.calibrated_macs for _, costs in ranked for cost in costs}) > 1:
+        cause = "each variant's work was timed apart, with an error that seeds do not show"
+        return replace(verdict, sentence=f"{finding} That is within noise: {cause}. Set workload.macs.")
     if bounds is None:
         return replace(verdict, sentence=f"{finding} One seed cannot tell that from noise; add --seeds 3.")
     on_seeds = f"{len(own)} paired seeds put the saving at {bounds[0]:.1%} to {bounds[1]:.1%} (95% confidence)"
@@ -151,5 +157,6 @@ def _read_cost(folder: Path, target: Target | None) -> Cost | None:
                 return None
             end = first + 1
         origins, description = record.totals_by_origin(end), record.description()
+        macs = work.macs if (work := stored_work(record)) and work.origin == "calibrated" else 0
     extra = [origin for origin in origins if origin.boundary == "extra"]
-    return Cost(extra, description.coefficient_table(), counting_rules(description))
+    return Cost(extra, description.coefficient_table(), counting_rules(description), macs)

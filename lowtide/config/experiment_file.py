@@ -8,9 +8,12 @@ from typing import Any, get_args
 from lowtide.config.defaults import resolve
 from lowtide.config.legacy import began_with
 from lowtide_coordinator.config.experiment import Experiment
+from lowtide_coordinator.selection.base import STRATEGIES
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.file_ref import anchor_paths
 from lowtide_core.grid.clock import Duration, parse_duration
+from lowtide_core.learning.algorithms import ALGORITHMS
+from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.settings import TomlTable, as_table, keys_of, merged, parse_toml, read_toml
 
 _SHIPPED = Path(__file__).parents[1] / "experiments"
@@ -35,6 +38,7 @@ def read_settings(
     `runs` is the folder in or under which the run may have been begun. A number that it began with is never too large.
     """
     table = {} if source is None else _read(Path(source))
+    _drop_arguments_of_replaced(table, settings or {})
     for dotted, value in (settings or {}).items():
         for key in reversed(dotted.split(".")):
             value = {key: value}
@@ -62,6 +66,18 @@ def parse_value(text: str) -> Any:
         if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
             return [parse_value(part) for part in text[1:-1].split(",") if part.strip()]
         return text
+
+
+def _drop_arguments_of_replaced(table: TomlTable, settings: Mapping[str, Any]) -> None:
+    """Where a built-in replaces what the file names, as for a baseline, the file's arguments are not meant for it."""
+    for section, key, known in (
+        ("algorithm", "name", ALGORITHMS),
+        ("selection", "strategy", STRATEGIES),
+        ("model", "name", MODELS),
+    ):
+        name, written = settings.get(f"{section}.{key}"), table.get(section)
+        if name in known.built_in() and isinstance(written, dict) and written.get(key, name) != name:
+            written.pop("args", None)
 
 
 def _read(path: Path) -> TomlTable:

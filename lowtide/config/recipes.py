@@ -1,4 +1,4 @@
-"""A recipe changes defaults only: a key that the user set wins. docs/guides/frugal.md explains the constants."""
+"""A recipe sets defaults, and lowers `epochs` and `rounds` even if they are set. See docs/guides/frugal.md."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The energy of network traffic. Every upload, download and message between peers is priced here."""
+"""Converts the bytes of every upload, download and message between peers to joules. accountant.py gives the grams."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

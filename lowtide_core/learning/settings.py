@@ -28,7 +28,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class OwnWorkload:
+class WorkloadSettings:
     """The experiment's `[workload]` table. Without a name, the built-in trainer is used."""
 
     name: CodeOrName | None = None
@@ -100,7 +100,7 @@ class TaskConfig:
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
     reinforcement: Reinforcement = field(default_factory=Reinforcement)
-    workload: OwnWorkload = field(default_factory=OwnWorkload)
+    workload: WorkloadSettings = field(default_factory=WorkloadSettings)
     data_digest: str = ""  # of the coordinator's data set, by which a device knows that its copy is the same
     own_files: bool = False  # whether its paths name one device's files, and not the whole fleet's
 

@@ -1,9 +1,12 @@
 """Runs a user's workload or algorithm, and checks what it returns."""
 
 import contextlib
+import difflib
+import inspect
 import math
 import numbers
 import traceback
+import types
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +49,22 @@ def _place_of(error: BaseException) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     own = [(frame, line) for frame, line in frames if is_users_module(frame.f_globals.get("__name__", ""))]
     return f" at {Path(own[-1][0].f_code.co_filename).name}, line {own[-1][1]}" if own else ""
+
+
+def refuse_misspelt_methods(kind: type, interface: type) -> None:
+    """Those that nothing calls, and that are named nearly as one of the interface's that the class does not define."""
+    methods = {name: member for name, member in vars(kind).items() if inspect.isfunction(member)}
+    members = [member for base in kind.__mro__ for member in vars(base).values() if inspect.isfunction(member)]
+    called = {name for member in members for name in _names_in(member.__code__)}
+    undefined = [name for name in vars(interface) if not name.startswith("_") and name not in methods]
+    for name in sorted(methods.keys() - called - set(dir(interface))):
+        for meant in difflib.get_close_matches(name, undefined, 1, 0.85) * (not name.startswith("_")):
+            raise Refused(f"{kind.__name__} has a method {name}, which nothing calls. Did you mean {meant}?")
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def as_tensors(value: object, what: str) -> Tensors:

@@ -20,7 +20,7 @@ __all__ += ["is_users_module", "names_code", "split_reference"]
 
 T = TypeVar("T")
 
-_HELPERS = ("_", "base", "interface", "support")
+_HELPERS = ("base", "interface", "support")
 
 
 def is_file_reference(name: str) -> bool:
@@ -127,4 +127,4 @@ class Registry(Generic[T]):
 @functools.cache
 def _module_names(package: str) -> tuple[str, ...]:
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    return tuple(sorted(m.name.replace("_", "-") for m in found if not m.name.startswith(_HELPERS)))
+    return tuple(sorted(m.name.replace("_", "-") for m in found if m.name not in _HELPERS and m.name[0] != "_"))

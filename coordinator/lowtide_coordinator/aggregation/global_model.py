@@ -1,10 +1,10 @@
 """The parameter server's model. Every method is slow, and is called through `compute`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
@@ -12,6 +12,7 @@ import safetensors.numpy
 from lowtide_coordinator.aggregation.optimizer import ServerOptimizer
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core.errors import Failed, Refused
+from lowtide_core.learning.algorithms.support import StoredUpdates
 from lowtide_core.learning.outliers import OWN_WORKLOAD_SLACK, MeasuredUpdate, Norms, Screen
 from lowtide_core.learning.tensors import is_finite, join_groups, split_groups
 from lowtide_core.learning.workloads.base import FINAL_LOSS, STEPS_LENGTH
@@ -40,19 +41,6 @@ class ModelVersion:
     round: int
     payload: Payload
     tensors: Tensors  # as devices unpack them from the payload
-
-
-@dataclass(frozen=True)
-class StoredUpdates(Sequence[Update]):
-    """Updates that are read from the blob store whenever they are asked for, so that one is in memory at a time."""
-
-    readers: Sequence[Callable[[], Update]]
-
-    def __len__(self) -> int:
-        return len(self.readers)
-
-    def __getitem__(self, index: Any) -> Any:
-        return StoredUpdates(self.readers[index]) if isinstance(index, slice) else self.readers[index]()
 
 
 class GlobalModel:

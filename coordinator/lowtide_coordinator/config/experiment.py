@@ -17,7 +17,7 @@ from lowtide_core.grid.signal import Basis
 from lowtide_core.learning.algorithms import AlgorithmSettings
 from lowtide_core.learning.consensus import Consensus
 from lowtide_core.learning.scores import Goal
-from lowtide_core.learning.settings import Model, OwnWorkload, Reinforcement, TaskConfig, Training
+from lowtide_core.learning.settings import Model, Reinforcement, TaskConfig, Training, WorkloadSettings
 from lowtide_core.learning.split.protocol import CutPolicy
 from lowtide_core.limits import MAX_DEVICES, MAX_ROUNDS
 from lowtide_core.processes.watchdog import DEFAULT_TIMEOUT_S
@@ -181,7 +181,7 @@ class Experiment:
     data: Data = field(default_factory=Data)
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
-    workload: OwnWorkload = field(default_factory=OwnWorkload)
+    workload: WorkloadSettings = field(default_factory=WorkloadSettings)
     algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     selection: Selection = field(default_factory=Selection)
     aggregation: Aggregation = field(default_factory=Aggregation)

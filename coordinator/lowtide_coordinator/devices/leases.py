@@ -29,8 +29,8 @@ class LeasePolicy:
         if device.valid_until < config.rounds:  # it must renew its estimates well before they run out
             margin = 0 if device.estimates and device.estimates.awaits_forecast else config.horizon
             until = min(until, max(device.valid_until - margin, number + 1))
-        until = min(until, number + config.horizon + 1)
-        if until <= number and progress.selected is not None:
+        until = min(until, number + config.horizon + 1)  # the longest lease
+        if until <= number and progress.selected is not None:  # it is needed in the round that is under way
             return None
-        seconds = self.pace.sleep_s(until, number, now)
+        seconds = self.pace.sleep_s(until, number, now)  # none, if that round is too near for a sleep to pay
         return Lease(until, round(seconds, 3)) if seconds else None

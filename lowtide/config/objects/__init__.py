@@ -40,8 +40,13 @@ class ObjectStore:
         self._stack.close()
 
     def settings(self, settings: Mapping[str, object]) -> dict[str, Any]:
-        """By dotted key, also where tables were nested."""
-        return {key: self.value(key, value) for key, value in flattened(settings)}
+        """Flattens them to dotted keys, and replaces each object with a reference."""
+        given = dict(flattened(settings))
+        for table in ("workload", "algorithm"):
+            if isinstance(given.get(f"{table}.name"), Workload | Algorithm):
+                has_arguments = any(key.startswith(f"{table}.args") for key in given)
+                require(not has_arguments, f"{table}.args are for a class, and {table}.name is an instance already.")
+        return {key: self.value(key, value) for key, value in given.items()}
 
     def variations(self, vary: Mapping[str, object]) -> dict[str, Any]:
         """Each value is stored as it is asked for. What is not a list of values is left for the grid to refuse."""

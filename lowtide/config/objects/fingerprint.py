@@ -31,7 +31,7 @@ class Fingerprint:
         if type(value) in _ATOMS:
             return hashlib.sha256(b"b" + value if type(value) is bytes else ascii(value).encode()).digest()
         if id(value) not in self._known:
-            self._known[id(value)] = ascii(getattr(type(value), "__name__", "")).encode(), value  # met within itself
+            self._known[id(value)] = ascii(getattr(type(value), "__name__", "")).encode(), value  # breaks cycles
             digest = hashlib.sha256(type(value).__name__.encode())
             for part in self._parts(value):
                 digest.update(part)

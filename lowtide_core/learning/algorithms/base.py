@@ -49,7 +49,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def aggregate(self, model: Tensors, updates: Sequence[Update], context: AlgorithmContext) -> Tensors:
-        """On the coordinator: the next model. `updates` is in device order, and reads each from disk when asked."""
+        """On the coordinator: the next model. `updates` is in device order, and may read each from disk when asked."""
 
 
 def coordinate_blocks(updates: Sequence[Update], names: Collection[str]) -> Iterator[NDArray[Any]]:

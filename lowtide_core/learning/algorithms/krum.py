@@ -14,21 +14,23 @@ from lowtide_core.protocol.arrays import Tensors
 class Krum(Algorithm):
     """Krum (Blanchard et al., arXiv 1703.02757): of n updates, the one closest to its n - f - 2 nearest neighbours."""
 
-    bad: int | None = None  # the paper's f; default: the most that it allows, under 2f + 2 < n
+    byzantine: int | None = None  # the paper's f; default: the most that it allows, under 2f + 2 < n
     keep: int = 1  # Multi-Krum's m: so many of the best updates are averaged
 
     def __post_init__(self) -> None:
-        require((self.bad or 0) >= 0 and self.keep >= 1, "bad cannot be negative, and keep must be at least 1.")
+        require(
+            (self.byzantine or 0) >= 0 and self.keep >= 1, "byzantine cannot be negative, and keep must be at least 1."
+        )
 
     def check(self, per_round: int) -> None:
-        bad = 1 if self.bad is None else self.bad
+        bad = 1 if self.byzantine is None else self.byzantine
         least = max(2 * bad + 3, bad + self.keep)
         require(per_round >= least, f"krum needs {least} updates a round against {bad} bad. Raise selection.per_round.")
 
     def aggregate(self, model: Tensors, updates: Sequence[Update], context: AlgorithmContext) -> Tensors:
         count = len(updates)
         most_bad = max(0, (count - 3) // 2)  # some updates may be missing
-        bad = most_bad if self.bad is None else min(self.bad, most_bad)
+        bad = most_bad if self.byzantine is None else min(self.byzantine, most_bad)
         squares = np.zeros((count, count))
         for block in coordinate_blocks(updates, [name for name in model if model[name].dtype.kind == "f"]):
             # About the median, which bad updates cannot move, so that close models do not cancel to noise.

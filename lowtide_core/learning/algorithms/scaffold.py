@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowtide_core.errors import require
 from lowtide_core.learning.algorithms.base import AlgorithmContext, Train
 from lowtide_core.learning.algorithms.fedavg import FedAvg
 from lowtide_core.learning.tensors import join_groups, split_groups
@@ -14,8 +13,8 @@ from lowtide_core.protocol.arrays import Tensors
 class Scaffold(FedAvg):
     """SCAFFOLD (Karimireddy et al., arXiv 1910.06378), Algorithm 1 with option II.
 
-    Each step's gradient is corrected by c - c_i: the fleet's mean gradient less the device's own, as last seen. The
-    paper weighs all devices alike. Here c is weighted as the models are, so that the optimum is FedAvg's objective's.
+    Each step's gradient is corrected by c - c_i: the server's control variate less the device's. The paper weighs all
+    devices alike. Here c is weighted as the models are, so that it minimises the same objective as FedAvg.
     """
 
     needs_steps = True
@@ -33,10 +32,9 @@ class Scaffold(FedAvg):
         old, old_weight = state["c"] or dict.fromkeys(extras, np.zeros((), "f2")), float(state["last"].get("weight", 0))
         steps.correction = {name: c - old[name] for name, c in extras.items()}
         update = train(model)
-        require(steps.corrected, "SCAFFOLD needs the workload to apply the gradients that context.step returns.")
         new = {name: (model[name] - update.tensors[name]) / steps.length - steps.correction[name] for name in extras}
         context.state.update(join_groups({"c": new, "last": {"weight": np.array(update.weight)}}))
-        # The change of weight times c_i, over the weight, so that it stays of a gradient's size.
+        # It sends (w * c_i - old w * old c_i) / w, so that the server's sum of w * c_i holds if w changes.
         return replace(update, extras={name: new[name] - old_weight / update.weight * old[name] for name in new})
 
     def aggregate(self, model: Tensors, updates: Sequence[Update], context: AlgorithmContext) -> Tensors:

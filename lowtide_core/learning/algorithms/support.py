@@ -1,10 +1,12 @@
 """An algorithm as the engine calls it: loaded by name, with its results checked."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from lowtide_core.data.datasets import CUSTOM
 from lowtide_core.errors import Refused, refusing_failure, require
@@ -18,7 +20,21 @@ from lowtide_core.plugins import call_with
 from lowtide_core.protocol.arrays import Tensors, pack_arrays
 from lowtide_core.settings import parse_table
 
+_MOST_HELD_BYTES = 512 << 20  # of a round's updates, for a user's algorithm
 _load = functools.cache(ALGORITHMS.load)  # so that a file that is edited during a run has no effect
+
+
+@dataclass(frozen=True)
+class StoredUpdates(Sequence[Update]):
+    """Updates that are read from the blob store whenever they are asked for, so that one is in memory at a time."""
+
+    readers: Sequence[Callable[[], Update]]
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return StoredUpdates(self.readers[index]) if isinstance(index, slice) else self.readers[index]()
 
 
 @dataclass(frozen=True)
@@ -38,15 +54,15 @@ class ResolvedAlgorithm:
         if settings == AlgorithmSettings():
             return built
         model = workload.initial(context)
-        with built._calling("personal", context, workload.spec) as (algorithm, own):
+        with built._calling("personal", context, workload.spec) as (algorithm, its_context):
             algorithm.check(per_round)
-            personal = set(algorithm.personal(dict(model), own))
+            personal = set(algorithm.personal(dict(model), its_context))
         for name in sorted(personal - model.keys()):
             raise Refused(f"The algorithm keeps '{name}' on the devices, and the model has no such tensor.")
         require(len(personal) < len(model), "The algorithm keeps every tensor on the devices, so nothing is shared.")
         if algorithm.needs_steps and (reason := workload.why_no_steps()):
             raise Refused(f"The algorithm {built.label} works on the steps of SGD, but {reason}")
-        kind = type(algorithm)
+        user_code.refuse_misspelt_methods(kind := type(algorithm), Algorithm)
         acts = kind.local is not Algorithm.local or kind.broadcast is not Algorithm.broadcast
         built = replace(built, personal=tuple(name for name in model if name in personal), acts_on_devices=acts)
         return replace(built, extras_bytes=built._try_extras(built.shared(model), workload)) if acts else built
@@ -88,8 +104,10 @@ class ResolvedAlgorithm:
     def broadcast(self, model: Tensors, context: Context, spec: ModelSpec) -> Tensors:
         if not self.acts_on_devices:
             return {}
-        with self._calling("broadcast", context, spec) as (algorithm, own):
-            return user_code.as_tensors(algorithm.broadcast(self._own(model), own), "The extras from broadcast")
+        with self._calling("broadcast", context, spec) as (algorithm, its_context):
+            return user_code.as_tensors(
+                algorithm.broadcast(self._writable(model), its_context), "The extras from broadcast"
+            )
 
     def local(self, model: Tensors, extras: Tensors, train: Train, context: Context, spec: ModelSpec) -> Update:
         if not self.acts_on_devices:
@@ -97,26 +115,32 @@ class ResolvedAlgorithm:
 
         def checked(start: Tensors) -> Update:
             update = train(user_code.as_model(start, model, "The model given to train"))
-            require(context.steps.count or not algorithm.needs_steps, "The workload did not call context.step.")
+            steps = context.steps
+            require(
+                (steps.count or not algorithm.needs_steps) and (steps.corrected or not steps.correction),
+                "The algorithm works on the steps of SGD, but the workload did not pass its gradients, under the names "
+                "of the model's tensors, through context.step.",
+            )
             return update
 
-        with self._calling("local", context, spec) as (algorithm, own):
+        with self._calling("local", context, spec) as (algorithm, its_context):
             update = user_code.as_update(
-                algorithm.local(self._own(model), self._own(extras), checked, own), model, "local"
+                algorithm.local(self._writable(model), self._writable(extras), checked, its_context), model, "local"
             )
         require(is_finite(update.tensors) and is_finite(update.extras), f"{self._what('local')} gave NaN or infinity.")
         return update
 
     def aggregate(self, model: Tensors, updates: Sequence[Update], context: Context, spec: ModelSpec) -> Tensors:
-        with self._calling("aggregate", context, spec) as (algorithm, own):
-            merged = algorithm.aggregate(self._own(model), updates, own)
+        with self._calling("aggregate", context, spec) as (algorithm, its_context):
+            given = updates if self.is_built_in else _editable(updates, model)
+            merged = algorithm.aggregate(self._writable(model), given, its_context)
         if self.settings == AlgorithmSettings():  # the mean has the right form already, and a copy could be large
             return merged
         merged = user_code.as_model(merged, model, "The model from aggregate")
         require(is_finite(merged), f"{self._what('aggregate')} gave NaN or infinity, from finite updates.")
         return merged
 
-    def _own(self, tensors: Tensors) -> Tensors:
+    def _writable(self, tensors: Tensors) -> Tensors:
         """Users' code may change its arguments in place."""
         return tensors if self.is_built_in else {name: tensor.copy() for name, tensor in tensors.items()}
 
@@ -136,13 +160,13 @@ class ResolvedAlgorithm:
     def _calling(self, method: str, context: Context, spec: ModelSpec) -> Iterator[tuple[Algorithm, AlgorithmContext]]:
         names = tuple(tensor.name for tensor in self.shared_spec(spec).parameters)
         where = context.seed, context.devices, context.round, context.device
-        own = AlgorithmContext(*where, context.state, context.data, context.steps, parameters=names)
+        its_context = AlgorithmContext(*where, context.state, context.data, context.steps, parameters=names)
         if self.is_built_in:
-            yield self._instance(), own
+            yield self._instance(), its_context
         else:
             with user_code.running(self._what(method), context):
                 before = _attributes(algorithm := self._instance())
-                yield algorithm, own
+                yield algorithm, its_context
             for name, _ in sorted(_attributes(algorithm) - before):
                 raise Refused(
                     f"{self._what(method)} changes self.{name}, which would not outlast the call. Keep it in "
@@ -151,7 +175,7 @@ class ResolvedAlgorithm:
         user_code.settle_state(context)
 
     def _try_extras(self, model: Tensors, workload: ResolvedWorkload) -> tuple[int, int]:
-        """Their sizes in round 0, with a training that changes nothing. If that fails, each is taken for a model."""
+        """Their sizes in round 0, with a training that changes nothing. If `local` fails, it counts as a model."""
         on_device = workload.context(0, 0)
 
         def train(start: Tensors) -> Update:
@@ -162,10 +186,27 @@ class ResolvedAlgorithm:
         try:
             up = self.local(model, down, train, on_device, workload.spec).extras
         except Refused as error:
-            if error.__cause__ is None:  # it broke a rule, and did not merely miss what a real training gives
+            if (
+                error.__cause__ is None
+            ):  # our own check failed. An error in its code may be due to the stand-in training
                 raise
             up = model
         return len(pack_arrays(down)), len(pack_arrays(up))
+
+
+def _editable(updates: Sequence[Update], model: Tensors) -> Sequence[Update]:
+    """Users' code may change updates, as by clipping. If they are too large to hold, any change raises an error."""
+    if len(updates) * sum(tensor.nbytes for tensor in model.values()) <= _MOST_HELD_BYTES:
+        return [copy.deepcopy(update) for update in updates]
+
+    def read_only(index: int) -> Update:
+        update = updates[index]
+        for tensor in update.tensors.values():
+            tensor.flags.writeable = False
+        views: Any = [types.MappingProxyType(part) for part in (update.tensors, update.extras)]
+        return replace(update, tensors=views[0], extras=views[1])
+
+    return StoredUpdates([functools.partial(read_only, index) for index in range(len(updates))])
 
 
 def _attributes(algorithm: Algorithm) -> set[tuple[str, str]]:

@@ -14,16 +14,16 @@ from lowtide_core.protocol.arrays import Tensors
 class TrimmedMean(Algorithm):
     """The mean of each coordinate without its highest and lowest values (Yin et al., arXiv 1803.01498), unweighted."""
 
-    share: float = 0.3  # the paper's beta: dropped at each end, rounded up. It bounds the share of bad devices
+    fraction: float = 0.3  # the paper's beta: dropped at each end, rounded up. It bounds the share of bad devices
 
     def __post_init__(self) -> None:
-        require(0 < self.share < 0.5, "share must be above 0 and below 0.5.")
+        require(0 < self.fraction < 0.5, "fraction must be above 0 and below 0.5.")
 
     def check(self, per_round: int) -> None:
         require(per_round >= 3, f"{per_round} update(s) cannot be trimmed. Raise selection.per_round to 3.")
 
     def aggregate(self, model: Tensors, updates: Sequence[Update], context: AlgorithmContext) -> Tensors:
-        dropped = min(math.ceil(self.share * len(updates) - 1e-9), (len(updates) - 1) // 2)
+        dropped = min(math.ceil(self.fraction * len(updates) - 1e-9), (len(updates) - 1) // 2)
         kept = slice(dropped, len(updates) - dropped)
         return by_coordinate(updates, lambda block: np.sort(block, axis=0)[kept].mean(axis=0, dtype=np.float64))
 

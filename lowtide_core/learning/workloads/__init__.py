@@ -1,13 +1,24 @@
 """What is trained, one kind a file. Each provides `WORKLOAD`, a subclass of ResolvedWorkload."""
 
+from typing import Protocol
+
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
-from lowtide_core.learning.workloads._torch import TorchWorkload, forget_models
+from lowtide_core.learning.workloads._torch import forget_models
 from lowtide_core.learning.workloads.base import ResolvedWorkload
 from lowtide_core.plugins import Registry
 from lowtide_core.runtime.policy import RunPolicy
 
-WORKLOADS: Registry[type[TorchWorkload]] = Registry("workload", __name__, "WORKLOAD")
+
+class WorkloadClass(Protocol):
+    """A subclass of ResolvedWorkload, which the coordinator builds and a device opens."""
+
+    def build(self, config: TaskConfig, policy: RunPolicy) -> ResolvedWorkload: ...
+
+    def __call__(self, config: TaskConfig, spec: ModelSpec) -> ResolvedWorkload: ...
+
+
+WORKLOADS: Registry[WorkloadClass] = Registry("workload", __name__, "WORKLOAD")
 
 
 def build_workload(config: TaskConfig, policy: RunPolicy) -> ResolvedWorkload:

@@ -65,11 +65,11 @@ class ResolvedWorkload(Workload):
         return ""
 
     def why_no_scores(self) -> str:
-        """The cure, if nothing scores its model. Otherwise empty."""
+        """Advice for the user if nothing scores its model. Otherwise empty."""
         return ""
 
     def why_no_validation(self) -> str:
-        """The cure, if `validate` has nothing to score. Otherwise empty."""
+        """Advice for the user if `validate` has nothing to score. Otherwise empty."""
         return "" if self.config.data.validation else "Set some aside, for instance with data.validation = 0.05."
 
     def why_no_steps(self) -> str:

@@ -1,8 +1,9 @@
 """What a user's own workload implements, and what it is given."""
 
 import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,15 +17,17 @@ from lowtide_core.protocol.arrays import Tensors
 # Lowtide itself reads "loss", "accuracy", "utility" (Oort's) and "samples" (how many were scored).
 Metrics: TypeAlias = dict[str, float]
 
+_STATISTICS = re.compile("(running|moving)_(mean|var)|batch_stats")  # as torch, Keras and Flax name them
+
 
 @dataclass
 class LocalSteps:
-    """The SGD steps of one training. An algorithm may set their correction, and afterwards read how long they were."""
+    """The SGD steps of one training. An algorithm may set their correction, and afterwards read their total size."""
 
     correction: Tensors = field(default_factory=dict)  # to be added to the gradients, by name
     corrected: bool = False  # whether the workload passed its gradients through it
     count: int = 0
-    length: float = 0.0  # how far a constant gradient of 1 would have moved: under plain SGD, the sum of the rates
+    length: float = 0.0  # how far a constant gradient of 1 would move a weight: under plain SGD, the sum of the rates
     _velocity: float = 0.0
 
     def record(self, learning_rate: float, momentum: float = 0.0, pull: float = 0.0) -> None:
@@ -95,6 +98,10 @@ class Workload(ABC):
     @abstractmethod
     def train(self, model: Tensors, context: Context) -> Update:
         """One round of training, on a device."""
+
+    def buffers(self, model: Tensors) -> Collection[str]:
+        """The tensors that are only averaged, and never compressed or optimised. Default: BatchNorm's statistics."""
+        return [name for name in model if _STATISTICS.search(name)]
 
     def samples(self, context: Context) -> int | None:
         """How many the device trains on, which sizes its work. Default: the weight of its latest training."""

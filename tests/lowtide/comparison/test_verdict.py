@@ -1,5 +1,7 @@
 """Which variant is cheapest, on costs small enough to work out by hand."""
 
+from dataclasses import replace
+
 import pytest
 
 import lowtide
@@ -26,6 +28,16 @@ def test_a_saving_under_every_seed_is_beyond_noise_though_the_seeds_differ_far_m
     assert verdict.saving_range == pytest.approx([0.07516, 0.12484], abs=1e-5)
     assert (verdict.settings, verdict.rival, verdict.beyond_noise) == ({"key": "cheap"}, {"key": "dear"}, True)
     assert "cheap is cheapest on average: 10.4% less carbon than dear. That is beyond noise" in verdict.sentence
+
+
+@pytest.mark.parametrize(("macs", "grams", "clear"), [(5, 9, True), (4, 9, False), (1, 2, True)])
+def test_a_small_saving_between_workloads_that_were_timed_apart_is_noise(macs, grams, clear):
+    def calibrated(candidate, macs):
+        return replace(candidate, costs={s: replace(c, calibrated_macs=macs) for s, c in candidate.costs.items()})
+
+    assert (
+        judge([calibrated(variant("a", 10, 10), 5), calibrated(variant("b", grams, grams), macs)]).beyond_noise == clear
+    )
 
 
 def test_a_lower_mean_whose_seeds_disagree_is_within_noise():

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -17,8 +17,9 @@ from lowtide_core.learning.tensors import ModelSpec, TensorSpec, is_finite
 from lowtide_core.learning.workloads.base import ResolvedWorkload
 from lowtide_core.learning.workloads.custom import paths
 from lowtide_core.learning.workloads.custom.calibration import best_seconds, calibrated_macs
+from lowtide_core.learning.workloads.custom.ignored import ignored_settings
 from lowtide_core.learning.workloads.custom.instances import Instances, forget_instances, instances_of
-from lowtide_core.learning.workloads.custom.trial import Trial, call, train_once, try_training
+from lowtide_core.learning.workloads.custom.trial import Trial, call, checked_update, train_once, try_training
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
 from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.runtime.policy import RunPolicy
@@ -29,7 +30,7 @@ _INITIAL_TOLERANCE = 1e-4  # another processor may draw slightly different numbe
 
 @dataclass(frozen=True)
 class Findings:
-    """What a trial showed, besides the work. Without a trial, nothing is held against the workload."""
+    """What a trial training showed the workload to support. The defaults assume that it supports everything."""
 
     steps: bool = True  # whether `train` calls `context.step`
     train_loss: bool = True
@@ -53,14 +54,14 @@ class CustomWorkload(ResolvedWorkload):
         built = cls(config, ModelSpec(()))
         model = built.initial(built.context(state=(begun := Tensors())))
         name, macs = built._instances.name, config.workload.macs
-        built = replace(
-            built, spec=replace(_spec_of(model), work=OwnWork(name, "given" if macs else "unknown", round(macs or 1)))
-        )
+        work = OwnWork(name, "given" if macs else "unknown", round(macs or 1))
+        built = replace(built, spec=replace(_spec_of(model, built.buffers(model)), work=work))
+        ignored = list(ignored_settings(config, simulated=not policy.real_devices))
         for method in ("evaluate", "validate"):
             try:
                 built._score(method, model, built.context(state=dict(begun)))
             except Refused as error:
-                if error.__cause__ is None:  # it broke a rule, and did not merely fail on an untrained model
+                if error.__cause__ is None:  # our own check failed. Its code may raise on an untrained model alone
                     raise
         try:
             built = built._tried(model, range(min(config.devices, _TRIED_DEVICES)))
@@ -68,11 +69,10 @@ class CustomWorkload(ResolvedWorkload):
             if not policy.real_devices or error.__cause__ is None:
                 raise
             warning = f"The workload could not be tried here, as when only the devices have its data. {error}"
-            return replace(built, findings=Findings(warnings=(warning,)))
-        if policy.trains or built.knows_samples:
-            return built
+            return replace(built, findings=Findings(warnings=(*ignored, warning)))
         warning = "Without training, every device is taken to have as many samples as the first. Define `samples`."
-        return replace(built, findings=replace(built.findings, warnings=(*built.warnings, warning)))
+        warnings = *ignored, *built.warnings, *[warning] * (not (policy.trains or built.knows_samples))
+        return replace(built, findings=replace(built.findings, warnings=warnings))
 
     def on_device(self, device_index: int) -> Self:
         """Raises Refused if the device's file is not fit for the run. It is tried here if the coordinator could not."""
@@ -80,7 +80,7 @@ class CustomWorkload(ResolvedWorkload):
             return self
         _forget()
         if self._instances.name != self.work.name:
-            own = _spec_of(self.initial(self.context()))
+            own = _spec_of(self.initial(self.context()), ())
             tolerance = _INITIAL_TOLERANCE * self.spec.initial[1]
             differs = "initial values" * (not np.allclose(own.initial, self.spec.initial, 0, tolerance))
             differs = "tensors' names, shapes or types" if own.fingerprint != self.spec.fingerprint else differs
@@ -146,6 +146,13 @@ class CustomWorkload(ResolvedWorkload):
         with self._instances.borrow(rebuild=self.findings.rebuilds):
             pass
 
+    def buffers(self, model: Tensors) -> Collection[str]:
+        with self._instances.borrow() as copy, user_code.running("The workload's buffers", self.context()):
+            names = set(copy.value.buffers(dict(model)))
+        for name in sorted(names - model.keys()):
+            raise Refused(f"The workload's buffers names '{name}', and the model has no such tensor.")
+        return names
+
     def samples(self, context: Context) -> int | None:
         if not self.knows_samples:
             return None
@@ -160,7 +167,13 @@ class CustomWorkload(ResolvedWorkload):
         return model
 
     def train(self, model: Tensors, context: Context) -> Update:
-        update = user_code.as_update(self._call("train", context, model), model, self._instances.label("train"))
+        try:
+            trained = self._call("train", context, model)
+        except Refused as error:
+            if error.__cause__ and self.config.own_files and context.data is None:
+                raise Refused(f"{error} This agent has no --data, so context.data is None.") from error.__cause__
+            raise
+        update = checked_update(trained, model, self._instances)
         return replace(update, metrics=_with_utility(update.metrics, update.weight))
 
     def evaluate(self, model: Tensors, context: Context) -> Metrics:
@@ -202,7 +215,7 @@ class CustomWorkload(ResolvedWorkload):
             raise
         probed = self._score("probe", model, self.context(0, trial.context.device))
         has_loss = not trial.update.metrics.keys().isdisjoint({"loss", "utility"})
-        findings = Findings(trial.context.steps.count > 0, has_loss, "loss" in probed, not trial.repeats)
+        findings = Findings(trial.context.steps.count > 0, has_loss, "loss" in probed, not trial.deterministic)
         findings = replace(findings, keeps_state=bool(trial.context.state))
         spec = replace(self.spec, work=self._work_of(trial, model))
         return replace(self, spec=spec, findings=replace(findings, warnings=tuple(_warnings(trial))))
@@ -219,7 +232,7 @@ class CustomWorkload(ResolvedWorkload):
             )
 
         def timed() -> float:
-            with self._instances.borrow(rebuild=not trial.repeats) as copy:
+            with self._instances.borrow(rebuild=not trial.deterministic) as copy:
                 return train_once(self._instances, copy, model, context).seconds
 
         key = f"{self._instances.name} {self.data_sha256()} {self.config.devices}"
@@ -232,9 +245,10 @@ def _forget() -> None:
     paths.forget_paths()
 
 
-def _spec_of(model: Tensors) -> ModelSpec:
+def _spec_of(model: Tensors, buffer_names: Collection[str]) -> ModelSpec:
     tensors = TensorSpec.all_of(model)
-    parameters, buffers = (tuple(t for t in tensors if t.is_float == floats) for floats in (True, False))
+    parameters = tuple(t for t in tensors if t.is_float and t.name not in buffer_names)
+    buffers = tuple(t for t in tensors if not t.is_float or t.name in buffer_names)
     fingerprint = hashlib.sha256(repr(sorted((t.name, t.shape, t.dtype) for t in tensors)).encode()).hexdigest()[:32]
     total = math.fsum(float(tensor.sum(dtype=float)) for tensor in model.values())
     norm = math.hypot(*(float(np.linalg.norm(tensor.astype(float).ravel())) for tensor in model.values()))
@@ -247,12 +261,12 @@ def _with_utility(metrics: Metrics, samples: float) -> Metrics:
 
 
 def _warnings(trial: Trial) -> Iterator[str]:
-    if trial.leftovers:
+    if trial.mutated:
         yield (
-            f"The workload's train changes {', '.join(f'self.{name}' for name in trial.leftovers)}, and its result "
+            f"The workload's train changes {', '.join(f'self.{name}' for name in trial.mutated)}, and its result "
             "depends on that. Each call begins from `self` as __init__ left it. Keep what must last in context.state."
         )
-    if not trial.repeats:
+    if not trial.deterministic:
         yield (
             "The workload's train gave two different models for one input, as when it changes a global variable. So "
             "its file is run anew for each call, which may be slow. Use context.state, and draw from context.rng."

@@ -10,7 +10,7 @@ from pathlib import Path
 from lowtide_core import seeds
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning import user_code
-from lowtide_core.learning.settings import OwnWorkload, TaskConfig
+from lowtide_core.learning.settings import TaskConfig, WorkloadSettings
 from lowtide_core.learning.workloads.custom.snapshot import Copy, Snapshot
 from lowtide_core.learning.workloads.interface import Context, Workload
 from lowtide_core.plugins import Registry, call_with, is_file_reference, split_reference
@@ -23,7 +23,7 @@ _OWN: Registry[object] = Registry("workload", "", "WORKLOAD", "lowtide.workloads
 class Instances:
     """Makes instances as `__init__` leaves them. Hold `seeds.LOCK` while one is in use."""
 
-    def __init__(self, settings: OwnWorkload, seed: int) -> None:
+    def __init__(self, settings: WorkloadSettings, seed: int) -> None:
         name = str(settings.name)
         self.settings, self._context = settings, Context(seed, 1)
         self._reload = _OWN.reloader(name)  # so a file that is edited during a run has no effect
@@ -78,6 +78,7 @@ class Instances:
             )
         if not (isinstance(kind, type) and issubclass(kind, Workload)):
             raise Refused(f"The workload {self.settings.name} is not a subclass of lowtide.Workload.")
+        user_code.refuse_misspelt_methods(kind, Workload)
         missing = " and ".join(sorted(kind.__abstractmethods__))
         require(not missing, f"The workload {kind.__name__} must define {missing}.")
         return kind

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lowtide_core.data.datasets import CUSTOM, DATASETS
 from lowtide_core.data.readers.listing import TEST_NAMES, entries
+from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning.settings import TaskConfig
 from lowtide_core.plugins.objects import is_object_reference
@@ -29,25 +30,29 @@ class DataPaths:
 
 
 def data_paths(config: TaskConfig, round: int = 0) -> DataPaths:
-    data = config.data
+    return paths_in(config.data, round, shared=not config.own_files)
+
+
+def paths_in(data: Data, round: int = 0, *, shared: bool = True) -> DataPaths:
+    """Only a folder that the experiment names as `data.dataset` is divided among the devices."""
     name = data.datasets[data.stage_of(round)]
     place = data.dir if name in (CUSTOM, *DATASETS.built_in()) else name
     if place is None:
         return DataPaths()
     require(not is_object_reference(place), "A workload's data.dataset is a path. Keep arrays in the workload itself.")
-    return _find(Path(place).absolute(), 0 if config.own_files else config.devices, data.partition == "local")
+    return _find(Path(place).absolute(), shared and place == name, data.partition == "local")
 
 
 @functools.cache
-def _find(path: Path, devices: int, local: bool) -> DataPaths:
+def _find(path: Path, divided: bool, local: bool) -> DataPaths:
     require(path.exists(), f"There is no file or folder {path}, which was given as the workload's data.")
-    found = entries(path) if devices and path.is_dir() else []
+    found = entries(path) if divided and path.is_dir() else []
     tests = [entry for name in TEST_NAMES for entry in found if entry.stem.lower() == name]
     kinds = {entry: "/" if entry.is_dir() else entry.suffix.lower() for entry in found if entry not in tests}
     usual = Counter(kinds.values()).most_common(1)  # a README beside them is no device's
     own = tuple(entry for entry, kind in kinds.items() if kind == usual[0][0])
-    if len(own) == devices or (local and len(own) > devices):
-        return DataPaths(path, own[:devices], next(iter(tests), None))
+    if len(own) > 1 or (own and (local or tests)):
+        return DataPaths(path, own, next(iter(tests), None))
     return DataPaths(path)
 
 

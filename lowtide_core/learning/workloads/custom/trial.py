@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lowtide_core.errors import require
 from lowtide_core.learning import user_code
 from lowtide_core.learning.workloads.custom.instances import Instances
 from lowtide_core.learning.workloads.custom.snapshot import Copy, checksum
@@ -25,8 +26,8 @@ class Trial:
     seconds: float  # of CPU time
     macs: int = 0  # in torch
     steps: int = 0
-    leftovers: tuple[str, ...] = ()  # attributes that it changes, if a second call on the instance gives another result
-    repeats: bool = True  # whether a second instance gives the same model
+    mutated: tuple[str, ...] = ()  # attributes that it changes, if a second call on the instance gives another result
+    deterministic: bool = True  # whether a second instance gives the same model
 
 
 def try_training(instances: Instances, model: Tensors, context: Context) -> Trial:
@@ -41,8 +42,8 @@ def try_training(instances: Instances, model: Tensors, context: Context) -> Tria
                 attributes = vars(new.value)
                 left = [k for k, v in vars(copy.value).items() if k not in attributes or _differ(v, attributes[k])]
                 anyway = _differences(first, train_once(instances, new, model, context, counts=counts))
-            repeats = all(part == "metrics" and name != "loss" for part, name in anyway)  # one may well be a time
-            return replace(first, leftovers=tuple(left) if changed - anyway else (), repeats=repeats)
+            deterministic = all(part == "metrics" and name != "loss" for part, name in anyway)  # one may well be a time
+            return replace(first, mutated=tuple(left) if changed - anyway else (), deterministic=deterministic)
     return try_training(instances, model, context)  # it has only now imported torch, so nothing was counted
 
 
@@ -56,9 +57,22 @@ def train_once(instances: Instances, copy: Copy, model: Tensors, context: Contex
             count = stack.enter_context(counting_training())
         times: list[float] = []
         result = call(copy, "train", context, model, around=lambda: times.append(time.process_time()))
-    update = user_code.as_update(result, model, instances.label("train"))
+    update = checked_update(result, model, instances)
     macs, steps = (count.macs, count.backward_passes) if count else (0, 0)
     return Trial(context, update, times[1] - times[0], macs, steps or context.steps.count)
+
+
+def checked_update(result: object, model: Tensors, instances: Instances) -> Update:
+    update = user_code.as_update(result, model, instances.label("train"))
+    assert isinstance(result, Update)
+    counts = {name: result.tensors[name] for name, tensor in model.items() if tensor.dtype.kind != "f"}
+    for name, tensor in user_code.as_tensors(counts, "The model").items():
+        require(
+            np.array_equal(tensor, update.tensors[name]),
+            f"The workload's initial makes '{name}' an array of {model[name].dtype}, which cannot hold what "
+            f"{instances.label('train')} returns. Start it as floats.",
+        )
+    return update
 
 
 def call(

@@ -3,8 +3,10 @@ import textwrap
 import pytest
 
 import lowtide
-from tests.lowtide_core.learning.algorithms.test_known_answers import OPTIMUM, UNLIKE, replay, w_of
-from tests.support import ROOT, TINY
+from lowtide.config.experiment_file import load_experiment
+from lowtide_core.learning.algorithms import support
+from tests.lowtide_core.learning.algorithms.test_known_answers import OPTIMUM, QUADRATIC, UNLIKE, replay, w_of
+from tests.support import ROOT, TINY, run_tiny
 from tests.support.simulation import ROUNDS, Faults, World
 
 FEDDYN = ROOT / "examples/algorithm"
@@ -62,9 +64,12 @@ def test_a_fault_in_aggregate_stops_the_run_with_its_cause(tmp_path, statement, 
         ({"algorithm.name": "fedper", "mode": "split"}, "only a part of the model"),
         ({"algorithm.name": "median", "mode": "cfa", "selection.per_round": 3}, "no server merges"),
         ({"algorithm.name": "median"}, "is their mean"),
-        ({"algorithm.name": "krum", "algorithm.args.bad": 3}, "needs 9 updates"),
-        ({"algorithm.name": "krum", "algorithm.args.f": 3}, "algorithm.args: Unknown key 'f'. Choose from: bad, keep"),
-        ({"algorithm.args.share": 0.1}, "algorithm.args does not fit FedAvg"),
+        ({"algorithm.name": "krum", "algorithm.args.byzantine": 3}, "needs 9 updates"),
+        (
+            {"algorithm.name": "krum", "algorithm.args.f": 3},
+            "algorithm.args: Unknown key 'f'. Choose from: byzantine, keep",
+        ),
+        ({"algorithm.args.fraction": 0.1}, "algorithm.args does not fit FedAvg"),
         ({"algorithm.name": "fedbn"}, "this model has none"),
         ({"algorithm.name": "fedper", "algorithm.args.layers": 3}, "3 of the model's 3"),
         ({"algorithm.name": "fedper", "data.validation": 0.1, "stop.loss": 1}, "none to validate"),
@@ -146,3 +151,34 @@ def test_the_state_of_both_sides_stays_in_step_through_crashes_and_missed_deadli
         unmerged += sum(not round.merged for round in world.store.rounds())
         world.store.close()
     assert 0 < unmerged < 4 * ROUNDS / 2
+
+
+CLIPPING = """
+    def aggregate(self, model, updates, context):
+        for update in updates:
+            {}
+        return super().aggregate(model, updates, context)
+"""
+
+
+@pytest.mark.parametrize("statement", ["update.tensors['w'][:] = 7", "update.tensors['w'] = np.array([7.0])"])
+def test_a_change_to_the_updates_holds_or_raises_where_they_are_too_large_to_keep(tmp_path, monkeypatch, statement):
+    name = rule(tmp_path, CLIPPING.format(statement))
+    assert w_of(replay(tmp_path, name, {}, 1)) == 7
+    monkeypatch.setattr(support, "_MOST_HELD_BYTES", 0)
+    settings = {"workload.name": QUADRATIC, "workload.macs": 1, "algorithm.name": name}
+    with pytest.raises(lowtide.Failed, match=r"read-only|does not support item assignment"):
+        run_tiny(tmp_path / "large", settings)
+
+
+def test_a_correction_that_the_workload_drops_and_a_misspelt_method_are_named(tmp_path):
+    body = "def local(self, model, extras, train, context):\n context.steps.correction = {'v': 1}\n return train(model)"
+    with pytest.raises(lowtide.Refused, match=r"through context\.step"):
+        replay(tmp_path, rule(tmp_path, body), {}, 1)
+    with pytest.raises(lowtide.Refused, match="Did you mean aggregate"):
+        replay(tmp_path, rule(tmp_path, "def agregate(self, model, updates, context): ..."), {}, 1)
+
+
+def test_a_built_in_baseline_is_not_given_the_arguments_of_the_files_algorithm():
+    assert load_experiment(FEDDYN / "experiment.toml", {"algorithm.name": "fedavg"}).algorithm.args == {}
+    assert load_experiment(FEDDYN / "experiment.toml", {"algorithm.name": "v2.py:New"}).algorithm.args == {"alpha": 0.1}

@@ -36,8 +36,8 @@ def test_the_robust_rules_follow_their_definitions_whatever_the_size_of_a_block(
     expected = [
         (Median(), np.median(rows, axis=0)),
         (TrimmedMean(2 / count), scipy.stats.trim_mean(rows, 2.01 / count)),
-        (Krum(bad=1), rows[best[0]]),
-        (Krum(bad=1, keep=3), rows[best[:3]].mean(axis=0)),
+        (Krum(byzantine=1), rows[best[0]]),
+        (Krum(byzantine=1, keep=3), rows[best[:3]].mean(axis=0)),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, "_BLOCK_VALUES", block_values)

@@ -142,7 +142,9 @@ def test_each_party_gets_its_own_entry_of_a_folder_and_otherwise_the_path(tmp_pa
     settings = write(tmp_path) | PINNED | {"data.dataset": str(data)}
     workload = resolve(settings).workload
     assert [workload.context(0, d).data.name for d in (0, 1, None)] == ["pi-2.csv", "pi-10.csv", "test.csv"]
-    assert resolve(settings | {"fleet.devices": 3}).workload.context(0, 2).data == data
+    with pytest.raises(Refused, match=r"each of 2 devices, and the fleet has 3.*data\.dir"):
+        resolve(settings | {"fleet.devices": 3})
+    assert resolve(write(tmp_path) | PINNED | {"data.dir": str(data)}).workload.context(0, 1).data == data
     assert resolve(write(tmp_path) | PINNED).workload.context(0, 0).data is None
     before = workload.data_sha256()
     (data / "pi-2.csv").write_text("other")
@@ -213,3 +215,43 @@ def test_a_step_restarts_the_timeout(monkeypatch):
     monkeypatch.setattr(watchdog, "_HEARTBEAT_S", -1)
     Context(0, 1).step({}, 0.1)
     assert len(watchdog.WATCHDOG.pipe) == 1
+
+
+@pytest.mark.parametrize(("name", "more"), [("1.running_var", ""), ("s", "def buffers(self, model): return ['s']")])
+def test_a_variance_passes_through_neither_a_codec_nor_the_servers_momentum(tmp_path, name, more):
+    body = f"""
+    def initial(self, context): return {{"w": np.zeros(2), "{name}": np.array([1.0, 50])}}
+    def train(self, model, context): return lowtide.Update(model | {{"{name}": np.array([0.01, 40])}}, 1)
+    {more}
+    """
+    run(tmp_path / "run", write(tmp_path, body) | PINNED | {"recipe": "frugal", "selection.strategy": "random"})
+    assert load_file(tmp_path / "run/model.safetensors")[name] == pytest.approx([0.01, 40])
+
+
+@pytest.mark.parametrize(
+    ("body", "more", "message"),
+    [
+        ("def evalute(self, model, context): return {}", {}, "evalute, which nothing calls. Did you mean evaluate"),
+        (
+            "def initial(self, c): return {'w': [0]}\ndef train(s, m, c): return lowtide.Update({'w': [0.4]}, 1)",
+            {},
+            "as floats",
+        ),
+        ("pass", {"training.proximal": 0.1}, "for the built-in trainer"),
+    ],
+)
+def test_a_mistake_that_would_change_the_result_in_silence_is_refused(tmp_path, body, more, message):
+    with pytest.raises(Refused, match=message):
+        resolve(write(tmp_path, body) | PINNED | more)
+
+
+def test_settings_that_a_workload_never_sees_are_named(tmp_path):
+    settings = write(tmp_path) | PINNED
+    (warning,) = resolve(settings | {"training.epochs": 2, "data.partition": "dirichlet"}).warnings
+    assert "reads data.partition, training.epochs." in warning and not resolve(settings).warnings
+
+
+def test_a_device_that_proves_larger_than_the_trials_is_late_in_its_first_round(tmp_path):
+    settings = write(tmp_path, "def train(s, m, c): return lowtide.Update(m, 1 + 10**5 * c.device)")
+    summary = run(tmp_path / "run", settings | {"workload.macs": 1e9, "timing.deadline": "60s", "rounds": 1})
+    assert summary.flagged_rounds["late"] == 1
