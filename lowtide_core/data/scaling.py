@@ -41,7 +41,7 @@ def keeping_precision(dataset: Dataset, pairs: Sequence[tuple[Inputs, NDArray[An
     digest = hashlib.sha256(dataset.sha256.encode())
     for array in blurred:
         digest.update(np.ascontiguousarray(array).data)
-    return _Rounded(**vars(dataset) | {"sha256": digest.hexdigest(), "pairs": pairs})
+    return replace(_Rounded(**vars(dataset)), sha256=digest.hexdigest(), pairs=pairs)
 
 
 def unrounded(dataset: Dataset) -> Dataset:
