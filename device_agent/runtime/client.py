@@ -266,10 +266,11 @@ class RunClient:
 
         try:
             return (yield from compute(prepare))
-        except DataUnavailable:
+        except DataUnavailable as error:
             if run.config.task_config.data.partition == "local":
                 raise
-        self._machine.notify("The data set is not on this device, so the coordinator is asked for its partition.")
+            reason = str(error)
+        self._machine.notify(f"This device has no usable copy of the data set, so it asks for its partition. {reason}")
         partition = yield from self._machine.calls.call(topics.COORDINATOR, PARTITION, run.round)
         yield from compute(lambda: blobs.put(PARTITION, partition, durable=True))
         run.has_partition = True

@@ -60,6 +60,7 @@ def _scores(comparison: Comparison) -> dict[str, Callable[[Row], str]]:
         "metric": lambda row: row.score.short if row.score and score is None else "",
         f"best{unit}": column(lambda row: row.best_score),
         f"final{unit}": column(lambda row: row.final_score),
+        "saved model": column(lambda row: None if row.model_score == row.final_score else row.model_score),
         "worst device": column(lambda row: row.worst_device),
     }
 

@@ -46,9 +46,10 @@ class Row:
     grams_to_target: Spread | None  # of the seeds that reached it
     seeds_at_target: int
     final_return: Spread | None  # in reinforcement learning
-    score: Score | None  # its runs' own metric, which the next three are of
+    score: Score | None  # its runs' own metric, which the next four are of
     best_score: Spread | None
     final_score: Spread | None
+    model_score: Spread | None  # of the saved model
     worst_device: Spread | None
 
 
@@ -131,6 +132,7 @@ def _row(variant: Candidate, seeds: list[int], runs: list[Summary]) -> Row:
         common_score(runs) if any(run.metric for run in runs) else None,
         Spread.of(run.best_score for run in runs),
         Spread.of(run.final_score for run in runs),
+        Spread.of(run.model_score for run in runs),
         Spread.of(map(worst_device, runs)),
     )
 
