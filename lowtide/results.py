@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,14 @@ class Result:
 
     folder: Path
     summary: Summary
-    description: Description = field(repr=False)  # the experiment as resolved, with versions and hashes
+    description: Description  # the experiment as resolved, with versions and hashes
+
+    def __repr__(self) -> str:
+        summary = self.summary
+        score = "" if summary.final_score is None else f", {summary.metric} {summary.final_score:.4g}"
+        return (
+            f"<Result {self.folder}: {summary.status}, {summary.rounds} rounds{score}, {summary.grams['total']:.3g} g>"
+        )
 
     @functools.cached_property
     def rounds(self) -> list[RoundRecord]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 from lowtide import formats
-from lowtide_coordinator.config.steering import no_goal
+from lowtide_coordinator.config.monitoring import no_goal
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_coordinator.storage.summary.scores import Score
 from lowtide_core.errors import Refused, require

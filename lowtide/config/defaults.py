@@ -13,6 +13,7 @@ from lowtide_core import hub
 from lowtide_core.data.location import count_devices
 from lowtide_core.errors import Refused
 from lowtide_core.learning.settings import Training
+from lowtide_core.learning.workloads.custom.paths import paths_in
 from lowtide_core.settings import TomlTable, merged, parse_table
 
 # Near torch's own defaults. Any other optimiser of torch.optim is a relative of Adam.
@@ -34,7 +35,7 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     if not rest.workload.name and (inherited := inherited_data(rest.model.start_from, rest.data)):
         table = merged({"data": inherited}, table)
         rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
-    if not rest.workload.name and (files := count_devices(rest.data)):
+    if files := len(paths_in(rest.data).devices) if rest.workload.name else count_devices(rest.data):
         table = merged({"data": {"partition": "local"}, "fleet": {"devices": files}}, table)
         rest = parse_table(merged(table, {"selection": {"per_round": 1}}), Experiment)
     if not isinstance(given := table.get("selection", {}), dict):

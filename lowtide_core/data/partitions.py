@@ -131,13 +131,13 @@ def _cached_whole(data: Data, stage: int) -> Dataset:
 def _with_test_set(dataset: Dataset, data: Data) -> Dataset:
     if dataset.test is not None:
         return dataset
-    # Under no seed of the run's, so that runs are compared on the same examples.
+    # A fixed seed, so that all runs are compared on one test set.
     train, test = _set_aside(dataset.train, data.held_out or DEFAULT_HELD_OUT, seeds.stream(0, "test set"))
     return replace(dataset, train=train, test=test)
 
 
 def _set_aside(examples: Examples, share: float, rng: np.random.Generator) -> tuple[Examples, Examples | None]:
-    """What is left, which is never nothing, and what was set aside."""
+    """The remaining examples, of which there is at least one, and those set aside."""
     count = min(max(1, round(share * len(examples))), len(examples) - 1)
     aside, left = np.split(rng.permutation(len(examples)), [count])
     return examples[np.sort(left)], examples[np.sort(aside)] if count else None

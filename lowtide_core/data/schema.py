@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lowtide_core.data.datasets import MAX_CLASSES, Shape
 from lowtide_core.data.examples import DatasetInfo, Scale, Task
 from lowtide_core.data.location import DataLocation, local_data, stage_location
-from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, resemble_amounts
+from lowtide_core.data.readers.labels import AS_REGRESSION, is_number, look_like_regression_targets
 from lowtide_core.data.readers.listing import is_test
 from lowtide_core.data.scaling import Moments, pooled_scale, unrounded
 from lowtide_core.data.settings import DEFAULT_HELD_OUT, Data
@@ -132,7 +132,7 @@ def _guessed_task(data: Data, found: Sequence[_Summary]) -> Task:
     if other := next((each.info.task for each in found if each.info.task != "classification"), None):
         return other
     counts = np.bincount(np.concatenate([each.labels for each in found]))
-    if data.classes or not resemble_amounts(counts):
+    if data.classes or not look_like_regression_targets(counts):
         return "classification"
     require(
         any(each.float_labels for each in found),

@@ -91,10 +91,10 @@ class Training:
 
     @property
     def implied_task(self) -> Task | None:
-        amounts = self.loss in _REGRESSION or (
+        regresses = self.loss in _REGRESSION or (
             self.loss != "cross-entropy" and not _REGRESSION.isdisjoint(self.metrics)
         )
-        return "regression" if amounts else None
+        return "regression" if regresses else None
 
     @property
     def is_lbfgs(self) -> bool:

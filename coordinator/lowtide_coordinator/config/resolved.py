@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Self
 
 from lowtide_coordinator.config.experiment import Experiment
-from lowtide_coordinator.config.steering import check_steering
+from lowtide_coordinator.config.monitoring import check_monitored_metrics
 from lowtide_coordinator.modes.base import MODES, Mode
 from lowtide_coordinator.selection.base import Strategy, load_strategy
 from lowtide_coordinator.storage.warm_start import WarmStart
@@ -207,7 +207,7 @@ def _check_needs(experiment: Experiment, strategy: Strategy, policy: RunPolicy) 
 
 
 def _check_workload(workload: ResolvedWorkload, experiment: Experiment, mode: type[Mode], strategy: Strategy) -> None:
-    check_steering(experiment, strategy, workload)
+    check_monitored_metrics(experiment, strategy, workload)
     if mode.selects and strategy.needs_losses and (reason := workload.why_no_losses(probes=strategy.probes)):
         raise Refused(f"The strategy {experiment.selection.strategy} chooses by loss, but {reason}")
 
@@ -215,7 +215,7 @@ def _check_workload(workload: ResolvedWorkload, experiment: Experiment, mode: ty
 def _check_algorithm(
     algorithm: ResolvedAlgorithm, experiment: Experiment, mode: type[Mode], strategy: Strategy
 ) -> None:
-    if reason := mode.why_not(algorithm):
+    if reason := mode.incompatibility_with(algorithm):
         raise Refused(
             f"The algorithm {algorithm.label} cannot run in the mode {experiment.mode}: {reason}. Choose fa-d."
         )

@@ -111,7 +111,7 @@ class SynchronousMode(Mode):
             ),
         )
         record = self._keeper.add(record, outcome.test, outcome.validation, outcome.scored_on)
-        context.progress.failure = context.progress.failure or self._keeper.what_is_missing()
+        context.progress.failure = context.progress.failure or self._keeper.missing_metric_error()
         if self._may_stop_by_luck(record):
             scores = self._keeper.numbers((yield from self._score_on_all(round.number)))
             record = replace(record, metrics=record.metrics | with_prefix(ALL_DEVICES, scores))

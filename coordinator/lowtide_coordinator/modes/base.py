@@ -63,7 +63,7 @@ class Transfer(NamedTuple):
 
 
 class Mode(ABC):
-    """Says who trains, who sends what to whom, and how models merge."""
+    """Says who trains, who sends what to whom, and where models are aggregated. The Algorithm says how."""
 
     sleeps: ClassVar[bool] = True  # whether devices that are not needed disconnect
     selects: ClassVar[bool] = True  # whether the strategy chooses devices for each round
@@ -81,7 +81,7 @@ class Mode(ABC):
         return b""
 
     @classmethod
-    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+    def incompatibility_with(cls, algorithm: ResolvedAlgorithm) -> str:
         """Why the mode cannot run that algorithm. Empty if it can."""
         return "" if algorithm.settings.name == "fedavg" else "no server merges updates there"
 

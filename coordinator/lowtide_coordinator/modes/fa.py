@@ -11,7 +11,7 @@ class Averaging(DeepSleepAveraging):
     sleeps = counts_sleep = False
 
     @classmethod
-    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+    def incompatibility_with(cls, algorithm: ResolvedAlgorithm) -> str:
         return "devices there also train in rounds in which they send nothing" * algorithm.acts_on_devices
 
     def trainers(self, round: Round) -> Sequence[int]:

@@ -1,4 +1,3 @@
-import copy
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -23,7 +22,7 @@ class DeepSleepAveraging(SynchronousMode):
     """FA-D (Savazzi et al., arXiv 2206.10380): only the selected devices download, train and upload."""
 
     @classmethod
-    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+    def incompatibility_with(cls, algorithm: ResolvedAlgorithm) -> str:
         return ""
 
     def tasks(self, round: Round) -> Coroutine[dict[int, TaskSpec]]:
@@ -36,6 +35,7 @@ class DeepSleepAveraging(SynchronousMode):
         def spec(index: int) -> TaskSpec:
             task, check = self.task(base, scheduled=index in selected), functools.partial(self.unpack, index, base)
             if self.resolved.algorithm.acts_on_devices:
+                # A device undoes its last change to the algorithm's state unless this is that change's round.
                 task = replace(task, settings=records.pack(model.merged_in(index)))
             return TaskSpec(task, base, lambda _: most_bytes, check)
 
@@ -56,8 +56,7 @@ class DeepSleepAveraging(SynchronousMode):
         context = self.context
 
         def read(index: int, base: ModelVersion) -> Update:
-            update = self.unpack(index, base, results[index], context.blobs.get(result_key(round.number, index)))
-            return update if self.resolved.algorithm.is_built_in else copy.deepcopy(update)  # which makes it writable
+            return self.unpack(index, base, results[index], context.blobs.get(result_key(round.number, index)))
 
         left_out: dict[int, str] = {}
         if base := next((specs[index].base for index in results), None):

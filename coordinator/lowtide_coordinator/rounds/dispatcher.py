@@ -43,7 +43,7 @@ class Dispatcher(Protocol):
     """What a mode uses to get work done. A device has one task at a time, so its index names the task."""
 
     def assign(self, specs: Mapping[int, TaskSpec]) -> Coroutine[float]:
-        """Returns when the devices should all be awake. A task whose result is stored is not sent again."""
+        """Returns the time by which all should be awake. A task whose result is stored is not sent again."""
 
     def next_result(self, deadline: float) -> Coroutine[tuple[int, TaskResult] | None]:
         """A device and its result, whose payload is checked and stored. None at the deadline."""

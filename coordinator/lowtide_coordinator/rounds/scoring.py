@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
+from lowtide_coordinator.config.monitoring import primary_metric, stop_targets
 from lowtide_coordinator.config.resolved import ResolvedExperiment
-from lowtide_coordinator.config.steering import own_metric, stop_targets
 from lowtide_coordinator.storage.progress import Progress, RoundRecord, ScoredOn
 from lowtide_core.errors import Refused
 from lowtide_core.learning.scores import ALL_DEVICES, RETURN, VALIDATION, reaches, scores_in, under_prefix, with_prefix
@@ -16,9 +16,9 @@ _LONGEST_NAME = 200
 _MOST_LISTED = 20
 
 
-def free_name(name: str, taken: Container[str]) -> str:
+def unique_name(name: str, taken: Container[str]) -> str:
     """For a user's metric whose name a column has already."""
-    return free_name(f"metric_{name}", taken) if name in taken else name
+    return unique_name(f"metric_{name}", taken) if name in taken else name
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Scorekeeper:
 
     @property
     def metric(self) -> str | None:
-        return own_metric(self.resolved.experiment, self.progress.scored)
+        return primary_metric(self.resolved.experiment, self.progress.scored)
 
     def scores(self, metrics: Metrics) -> Metrics:
         """Under names that any file and terminal can hold. They may be NaN."""
@@ -45,7 +45,7 @@ class Scorekeeper:
         return {name: value for name, value in self.scores(metrics).items() if finite(value) is not None}
 
     def add(self, record: RoundRecord, test: Metrics, validation: Metrics, scored_on: ScoredOn) -> RoundRecord:
-        """The record with these scores before the mode's own metrics. A workload may only validate."""
+        """Adds the scores to the record. A user's workload with no test scores reports those of validation."""
         progress, test, validation = self.progress, self.scores(test), self.scores(validation)
         if (
             validation
@@ -55,7 +55,7 @@ class Scorekeeper:
         ):
             test, scored_on = validation, "validation"
         others = with_prefix(VALIDATION, validation) | record.metrics
-        test = {name if name not in others else free_name(name, others | test): value for name, value in test.items()}
+        test = {name if name not in others else unique_name(name, others | test): value for name, value in test.items()}
         progress.scored = tuple(dict.fromkeys((*progress.scored, *test)))
         progress.validated = tuple(dict.fromkeys((*progress.validated, *validation)))
         progress.scored_on = scored_on if test or scored_on == "personal" else progress.scored_on
@@ -67,7 +67,7 @@ class Scorekeeper:
         not_numbers = tuple(name for name in test | others if name not in metrics)
         return replace(record, accuracy=accuracy, loss=loss, not_numbers=not_numbers)
 
-    def what_is_missing(self) -> str:
+    def missing_metric_error(self) -> str:
         """Once the first scores are in: why the run cannot give a metric that its settings name. Empty if it can."""
         experiment, progress = self.resolved.experiment, self.progress
         if not progress.scored:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowtide_coordinator.rounds.scoring import free_name
+from lowtide_coordinator.rounds.scoring import unique_name
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record, RoundTotals
 from lowtide_coordinator.storage.summary import scored_rounds
@@ -42,7 +42,7 @@ class RoundsFile:
         names, columns = metric_names(rounds, self._record.progress()), list(_ROUND_COLUMNS)
         self._metrics = [name for name in names if name not in _SCORE_COLUMNS]
         for name in self._metrics:
-            columns.append(free_name(name, columns))
+            columns.append(unique_name(name, columns))
         with _replacing(self._path) as writer:
             writer.writerow(map(as_cell, columns))
             writer.writerows(map(self._cells, rounds, self._record.totals_by_round(0, len(rounds))))

@@ -48,7 +48,7 @@ class Dataset:
     classes: int
     sha256: str
     names: tuple[str, ...] = ()  # of the classes, where the files name them instead of numbering them
-    float_labels: bool = False  # whether classes were stored as floats, so that they may be amounts after all
+    float_labels: bool = False  # whether classes were stored as floats, so that they may be regression targets
     columns: "Data | None" = None  # if it was a table: the settings, with the columns that were chosen
 
     @classmethod

@@ -18,7 +18,7 @@ AS_REGRESSION = 'If they are amounts to predict, set data.task = "regression" or
 
 
 def guessed_task(splits: Sequence[NDArray[Any]], inputs: Inputs) -> Task:
-    """Whole numbers count as classes here. `resemble_amounts` judges them once all the files are known."""
+    """Whole numbers count as classes here. `look_like_regression_targets` judges them once all the files are known."""
     first = splits[0]
     is_flat = first.size == max(first.shape, default=1) or _is_one_hot(first)
     if first.dtype.kind == "f":
@@ -28,7 +28,7 @@ def guessed_task(splits: Sequence[NDArray[Any]], inputs: Inputs) -> Task:
     return "tokens" if for_each_token and first.dtype.kind in "iu" and not is_flat else "classification"
 
 
-def resemble_amounts(counts: NDArray[Any]) -> bool:
+def look_like_regression_targets(counts: NDArray[Any]) -> bool:
     """Whether whole numbers are too many or too sparse to pass for classes. `counts[n]` is how often n occurs."""
     classes, distinct = len(counts), np.count_nonzero(counts)
     sparse, rare = distinct < 0.9 * classes, counts.sum() < 5 * distinct

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowtide_core.data.readers.labels import AS_REGRESSION, are_classes, resemble_amounts
+from lowtide_core.data.readers.labels import AS_REGRESSION, are_classes, look_like_regression_targets
 from lowtide_core.data.readers.listing import is_test
 from lowtide_core.data.settings import Data, Feature
 from lowtide_core.data.tables.column import Column
@@ -128,7 +128,9 @@ def _with_task(data: Data, tables: Sequence[Table]) -> Data:
         return replace(data, task=data.task or "classification")
     values = np.concatenate([table.column(name).numbers[table.rows] for table in tables])
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    numbered = are_classes(distinct).all() and not resemble_amounts(np.bincount(distinct.astype(int), counts))
+    numbered = are_classes(distinct).all() and not look_like_regression_targets(
+        np.bincount(distinct.astype(int), counts)
+    )
     if data.task is None and not data.classes and not data.class_names:
         fits = numbered or set(distinct.tolist()) <= {-1, 0, 1}
         has_decimals = any("." in cell for cell in first.column(name).probe) and not fits

@@ -30,7 +30,7 @@ _LOCAL_TEST_SAMPLES = 500
 
 @dataclass(frozen=True)
 class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
-    """Supervised learning of classes, amounts or tokens, on a partitioned data set or on each device's own files."""
+    """Supervised learning of classes, numbers or tokens, on a partitioned data set or on each device's own files."""
 
     received: tuple[Examples, ...] = ()  # the device's partition in each stage, if it came over the network
 

@@ -54,7 +54,7 @@ class SplitLearning(DeepSleepAveraging):
         return records.pack(split_config(resolved))
 
     @classmethod
-    def why_not(cls, algorithm: ResolvedAlgorithm) -> str:
+    def incompatibility_with(cls, algorithm: ResolvedAlgorithm) -> str:
         return "a device there has only a part of the model" * bool(algorithm.acts_on_devices or algorithm.personal)
 
     @classmethod

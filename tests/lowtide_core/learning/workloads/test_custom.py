@@ -144,6 +144,7 @@ def test_each_party_gets_its_own_entry_of_a_folder_and_otherwise_the_path(tmp_pa
     assert [workload.context(0, d).data.name for d in (0, 1, None)] == ["pi-2.csv", "pi-10.csv", "test.csv"]
     with pytest.raises(Refused, match=r"each of 2 devices, and the fleet has 3.*data\.dir"):
         resolve(settings | {"fleet.devices": 3})
+    assert resolve({key: settings[key] for key in settings.keys() - {"fleet.devices"}}).experiment.fleet.devices == 2
     assert resolve(write(tmp_path) | PINNED | {"data.dir": str(data)}).workload.context(0, 1).data == data
     assert resolve(write(tmp_path) | PINNED).workload.context(0, 0).data is None
     before = workload.data_sha256()

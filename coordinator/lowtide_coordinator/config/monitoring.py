@@ -9,7 +9,7 @@ from lowtide_core.learning.scores import RETURN, Goal, goal_of, trains_with_held
 from lowtide_core.learning.workloads.base import ResolvedWorkload
 
 
-def own_metric(experiment: Experiment, scored: Sequence[str] = ()) -> str | None:
+def primary_metric(experiment: Experiment, scored: Sequence[str] = ()) -> str | None:
     """`scored` names the scores so far, as `evaluate` orders them. Without them, it is None unless a setting says."""
     if experiment.metric:
         return experiment.metric
@@ -41,9 +41,9 @@ def stop_targets(experiment: Experiment, metric: str | None) -> list[tuple[str, 
     return directed
 
 
-def check_steering(experiment: Experiment, strategy: Strategy, workload: ResolvedWorkload) -> None:
+def check_monitored_metrics(experiment: Experiment, strategy: Strategy, workload: ResolvedWorkload) -> None:
     """Raises Refused. What only the first scores can show is checked as they come."""
-    stop_targets(experiment, own_metric(experiment))
+    stop_targets(experiment, primary_metric(experiment))
     if (experiment.metric or experiment.stop.needs_validation) and (cure := workload.why_no_scores()):
         raise Refused(f"There are no scores for {'metric' if experiment.metric else '[stop]'} to go by. {cure}")
     by_devices = trains_with_held_out(workload.config) and experiment.mode not in ("centralized", "split")
