@@ -22,7 +22,8 @@ _SUSPECT_FACTOR = 2.0  # with other evidence against its device
 _BUFFERS_FACTOR = 20.0  # most buffers are variances, which grow with the square of the inputs
 _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has been heard from
 
-OWN_WORKLOAD_SLACK = 4.0  # times the factors for parameters, which were measured on neural networks alone
+# The limits were measured on classifiers, whose gradients are bounded. Elsewhere an honest device may go much further.
+UNBOUNDED_SLACK = 4.0  # times the factors for parameters, and times _HARMLESS
 
 _FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
@@ -143,7 +144,7 @@ class SizeHistory:
         accepted = (peer.expected_of(size.samples, limits.scale) for peer in self.largest if peer.device != size.device)
         # Of two devices that disagree, the one with the small updates may be at fault.
         in_doubt = len(peers) == 1 and size.device not in limits.suspects
-        return max(limits.scale * (1 if in_doubt else _HARMLESS), median_high(peers), *accepted)
+        return max(limits.scale * (1 if in_doubt else limits.slack * _HARMLESS), median_high(peers), *accepted)
 
     def peers(self, size: Size, sizes: Sequence[Size]) -> tuple[Size, ...]:
         others = [other for other in (*sizes[: _MOST_PEERS + 1], *self.recent) if other.device != size.device]

@@ -91,7 +91,8 @@ class Registry(Generic[T]):
     def load_built_in(self, name: str) -> T:
         """The only look-up that is safe for a name that came over the network."""
         if name not in self.built_in():
-            raise Refused(f"There is no {self.kind} '{name}'. {suggestion(name, self.built_in())}")
+            cure = suggestion(name, self.built_in()) if self.built_in() else "Write it as FILE.py:NAME."
+            raise Refused(f"There is no {self.kind} '{name}'. {cure}")
         module = importlib.import_module(f"{self.package}.{name.replace('-', '_')}")
         return cast(T, getattr(module, self.attribute))
 

@@ -13,7 +13,7 @@ from lowtide_coordinator.aggregation.optimizer import ServerOptimizer
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.learning.algorithms.support import StoredUpdates
-from lowtide_core.learning.outliers import OWN_WORKLOAD_SLACK, MeasuredUpdate, Norms, Screen
+from lowtide_core.learning.outliers import UNBOUNDED_SLACK, MeasuredUpdate, Norms, Screen
 from lowtide_core.learning.tensors import is_finite, join_groups, split_groups
 from lowtide_core.learning.workloads.base import FINAL_LOSS, STEPS_LENGTH
 from lowtide_core.learning.workloads.interface import Context, Metrics, Update
@@ -92,11 +92,11 @@ class GlobalModel:
         if not self._screens:
             return {}
         spec, data = self._codec.spec, self._workload.config.data
-        most_samples = spec.samples or data.samples_per_device or math.inf
+        is_own = bool(self._workload.config.workload.name)  # then its weights need not be counts of samples
+        most_samples = math.inf if is_own else spec.samples or data.samples_per_device or math.inf
         norm = Norms.of_model(self._model, spec).parameters
-        if self._workload.config.workload.name:  # its weights need not be counts of samples
-            return self._screen.judge(list(updates), norm, math.inf, math.inf, OWN_WORKLOAD_SLACK)
-        return self._screen.judge(list(updates), norm, most_samples, self._workload.chance_loss)
+        slack = UNBOUNDED_SLACK if is_own or data.task == "regression" else 1.0
+        return self._screen.judge(list(updates), norm, most_samples, self._workload.chance_loss, slack)
 
     def aggregate(self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion) -> dict[int, str]:
         """Merges the devices' updates, but for those that `screen` finds, which it returns."""

@@ -91,14 +91,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable):
 
     @property
     def chance_loss(self) -> float:
-        loss, scale = self.config.loss, self.config.data.target_scale
-        if loss == "cross-entropy":
-            return math.log(self.spec.classes)
-        if scale is None or own_name(loss):
-            return math.inf
-        # That of always predicting the mean of normal targets. FINAL_LOSS is a root mean square, so this is too.
-        variance = float(np.square(scale.std).mean())
-        return math.sqrt(3) * variance if loss == "mse" else math.sqrt(variance)
+        return math.log(self.spec.classes) if self.config.loss == "cross-entropy" else math.inf
 
     def why_no_steps(self) -> str:
         return self.config.training.why_no_steps()

@@ -55,3 +55,22 @@ def test_the_robust_rules_hold_with_three_bad_devices_in_ten(tmp_path, algorithm
 def test_a_device_with_a_distant_optimum_is_no_outlier(tmp_path):
     result = replay(tmp_path, "fedavg", {"centres": [0, 1, 1, 14], "rate": 0.5}, 3)
     assert w_of(result) == pytest.approx(4) and not result.summary.flagged_rounds
+
+
+@pytest.mark.parametrize(("slope", "left_out"), [(4, 0), (4000, 20)])
+def test_a_regression_keeps_a_large_and_unlike_device_but_not_one_in_another_unit(tmp_path, slope, left_out):
+    """With the built-in trainer, FedNova then reaches the least-squares slope of all the data."""
+    (tmp_path / "data").mkdir()
+    for device, (samples, own) in enumerate([(20, 0), (20, 0), (20, 0), (180, slope)]):
+        x = np.resize(np.float32([-1, 1]), (samples, 1))
+        np.savez(tmp_path / f"data/{device}.npz", x=x, y=own * x[:, 0])
+    np.savez(tmp_path / "data/test.npz", x=x, y=x[:, 0])
+    (tmp_path / "line.py").write_text("import torch\ndef build(): return torch.nn.Linear(1, 1, bias=False)")
+    settings = {"data.dataset": str(tmp_path / "data"), "model.name": str(tmp_path / "line.py"), "rounds": 20}
+    settings |= {"training": {"loss": "mse", "epochs": 1, "learning_rate": 0.001}, "aggregation.learning_rate": 12}
+    settings |= {"algorithm.name": "fednova", "selection": {"strategy": "round-robin", "per_round": 4}}
+    result = lowtide.replay(settings=settings, out=tmp_path / "run", workers=1)
+    assert result.summary.flagged_rounds.get("outlier", 0) == left_out
+    assert result.weights()["weight"].item() == pytest.approx(
+        0 if left_out else 4 * 180 / 240, abs=0.3 if left_out else 0.03
+    )

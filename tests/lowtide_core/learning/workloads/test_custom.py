@@ -238,10 +238,11 @@ def test_a_variance_passes_through_neither_a_codec_nor_the_servers_momentum(tmp_
             {},
             "as floats",
         ),
+        ("pass", {"workload.name": "mine:Mine"}, r"no workload 'mine:Mine'\. Write it as FILE\.py:NAME"),
         ("pass", {"training.proximal": 0.1}, "for the built-in trainer"),
     ],
 )
-def test_a_mistake_that_would_change_the_result_in_silence_is_refused(tmp_path, body, more, message):
+def test_an_ordinary_mistake_is_refused_with_its_cure(tmp_path, body, more, message):
     with pytest.raises(Refused, match=message):
         resolve(write(tmp_path, body) | PINNED | more)
 
