@@ -6,11 +6,18 @@ from typing import Self
 
 from device_agent.config.device_config import DeviceConfig
 from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
+from device_agent.energy.intervals import (
+    CounterReading,
+    Interval,
+    MeterTotals,
+    failure_note,
+    share_of_member,
+    shares_of,
+)
 from device_agent.energy.ledger import DeviceLedger
 from device_agent.energy.radio import RadioTail
 from device_agent.energy.sharing import MeterSharing
 from device_agent.energy.short_work import ShortWork
-from device_agent.energy.tally import Mark, Stretch, Tally, failure_note, share_of_member, shares_of
 from device_agent.meters import ContinuousMeter
 from device_agent.meters.support.counter import Count, EnergyCounter
 from device_agent.runtime.state import RunState
@@ -36,11 +43,11 @@ class Reconciler:
         assert ledger.power is not None
         self._machine, self._run, self._ledger, self._meter, self._power = machine, run, ledger, meter, ledger.power
         self._sharing = MeterSharing(meter, run.run, device.shares_details, run.tally.leads if run.tally else None)
-        self._tally = run.tally = run.tally or Tally(self._sharing.leads, meter.name)
-        self._calibration = Calibration(self._tally, meter.idle_watts, self._power.rest_watts)
-        self._short_work = ShortWork(self._tally, meter, device.estimator.profile)
+        self._totals = run.tally = run.tally or MeterTotals(self._sharing.leads, meter.name)
+        self._calibration = Calibration(self._totals, meter.idle_watts, self._power.rest_watts)
+        self._short_work = ShortWork(self._totals, meter, device.estimator.profile)
         self._told_failure, self._told_of_sharing = "", False
-        ledger.radio = RadioTail(self._tally, ledger.link, ledger.table, lambda: machine.port.now)
+        ledger.radio = RadioTail(self._totals, ledger.link, ledger.table, lambda: machine.port.now)
         self._counter: EnergyCounter | None = None
         self._changed, self._ready, self._working = Condition(), False, False
         self._on_closed: Callable[[], None] | None = None
@@ -58,11 +65,11 @@ class Reconciler:
         self._changed.notify_all()
 
     def cancel(self) -> None:
-        if self._tally.latest is not None:
-            self._close_pool(self._tally.latest, early=True)
+        if self._totals.latest is not None:
+            self._close_pool(self._totals.latest, early=True)
         self._handle.cancel()
 
-    def reading(self, expected: Cost) -> Self:
+    def measurement(self, expected: Cost) -> Self:
         """A measurement of one piece of work. `expected` stands in where the meter cannot tell."""
         self._expected = expected
         return self
@@ -70,41 +77,41 @@ class Reconciler:
     def start(self, machine: Machine) -> Coroutine[None]:
         assert self._counter is not None
         self._working = self._counter.working = True
-        self._tally.working_since = self._close_pool(self._mark((yield from compute(self._counter.read))))
+        self._totals.working_since = self._close_pool(self._reading((yield from compute(self._counter.read))))
         self._began, self._ledger.changed = machine.port.now, True
 
     def stop(self, machine: Machine) -> Coroutine[Cost]:
-        tally, meter, counter, expected = self._tally, self._meter, self._counter, self._expected
+        totals, meter, counter, expected = self._totals, self._meter, self._counter, self._expected
         seconds = machine.port.now - self._began
-        assert counter is not None and tally.working_since is not None
-        stretch = Stretch(tally.working_since, self._mark((yield from compute(counter.read))))
-        self._working, counter.working, tally.working_since = False, False, None
-        short, self.stood_in = False, bool(counter.failure or stretch.unread_s or meter.shelf)
-        if counter.failure or stretch.unread_s:
+        assert counter is not None and totals.working_since is not None
+        interval = Interval(totals.working_since, self._reading((yield from compute(counter.read))))
+        self._working, counter.working, totals.working_since = False, False, None
+        short, self.stood_in = False, bool(counter.failure or interval.unread_s or meter.shelf)
+        if counter.failure or interval.unread_s:
             note = failure_note(counter.last_failure) if counter.last_failure else "the meter missed a part of it"
             cost = replace(expected, source="modelled", note=note)
         elif meter.shelf:
             cost = expected
-        elif short := stretch.seconds < meter.shortest_s:
-            cost = self._short_work.add(stretch, seconds, self._calibration.idle_watts)
+        elif short := interval.seconds < meter.shortest_s:
+            cost = self._short_work.add(interval, seconds, self._calibration.idle_watts)
         else:
-            cost = stretch.as_cost(self._meter, self._calibration.idle_watts)
+            cost = interval.as_cost(self._meter, self._calibration.idle_watts)
         joules = self._ledger.as_recorded(cost).joules or 0.0
-        if counter.failure and not stretch.unread_s:
-            tally.unseen_joules += joules
-        elif not (short or stretch.unread_s):
-            tally.work_joules += joules
-        self._settle(self._mark(stretch.end.count))
+        if counter.failure and not interval.unread_s:
+            totals.unseen_joules += joules
+        elif not (short or interval.unread_s):
+            totals.work_joules += joules
+        self._settle(self._reading(interval.end.count))
         return cost
 
     def _read_through_run(self) -> Coroutine[None]:
-        tally, earlier = self._tally, self._tally.latest
+        totals, earlier = self._totals, self._totals.latest
         last = earlier.count if earlier else None
-        if last is not None and tally.meter != self._meter.name:  # its owner has changed the meter
-            last, tally.meter = replace(last, readout=None), self._meter.name
+        if last is not None and totals.meter != self._meter.name:  # its owner has changed the meter
+            last, totals.meter = replace(last, readout=None), self._meter.name
         counter = self._counter = yield from compute(lambda: EnergyCounter(self._meter, last))
         try:
-            self._resume(earlier, self._mark((yield from compute(counter.read))))
+            self._resume(earlier, self._reading((yield from compute(counter.read))))
             if not self._calibration.knows_idle:
                 yield from self._measure_baseline(counter)
             self._ready = True
@@ -116,87 +123,89 @@ class Reconciler:
         else:
             count = yield from compute(counter.close)
             self._ledger.record_traffic_and_idle(last_round := max(0, self._run.round - 1))
-            self._settle(self._close_pool(self._mark(count), early=True), last_round)
+            self._settle(self._close_pool(self._reading(count), early=True), last_round)
             if (
-                tally.leads
-                and abs(tally.unattributed_joules) > _MOST_UNATTRIBUTED * count.joules
+                totals.leads
+                and abs(totals.unattributed_joules) > _MOST_UNATTRIBUTED * count.joules
                 and self._sharing.alone
             ):
                 self._machine.notify(
-                    f"{tally.unattributed_joules:.3g} J of the {count.joules:.3g} J that {self._meter.name} counted "
+                    f"{totals.unattributed_joules:.3g} J of the {count.joules:.3g} J that {self._meter.name} counted "
                     "are unattributed. Other programs may be at work, or the idle power or the link may be wrong."
                 )
             self._on_closed()
         self._sharing.leave()
 
-    def _resume(self, earlier: Mark | None, mark: Mark) -> None:
+    def _resume(self, earlier: CounterReading | None, reading: CounterReading) -> None:
         """Accounts for the time since the agent was stopped, and for the work that it was stopped in."""
-        tally, run = self._tally, self._run
+        totals, run = self._totals, self._run
         if earlier is None:  # the traffic of joining came before the first count, and is no cause for a warning
-            tally.settled, tally.unattributed_joules = Mark(mark.count, 0.0, 0.0), mark.traffic_joules
-        elif tally.working_since is None:
+            totals.settled, totals.unattributed_joules = CounterReading(reading.count, 0.0, 0.0), reading.traffic_joules
+        elif totals.working_since is None:
             self._settle(earlier)
         if (entry := run.running) is not None:
-            stretch = Stretch(tally.working_since or mark, mark)
-            if stretch.seconds and not stretch.unread_s and not self._meter.shelf:
-                cost = self._ledger.as_recorded(stretch.as_cost(self._meter, self._calibration.idle_watts))
+            interval = Interval(totals.working_since or reading, reading)
+            if interval.seconds and not interval.unread_s and not self._meter.shelf:
+                cost = self._ledger.as_recorded(interval.as_cost(self._meter, self._calibration.idle_watts))
                 cost = replace(cost, seconds=0.0, source="modelled", note=_STOPPED)  # nobody knows when it ended
-                tally.work_joules += cost.joules or 0.0
+                totals.work_joules += cost.joules or 0.0
                 self._ledger.record_work(entry.round, entry.activity, entry.attempt, cost)
             else:
                 self._ledger.record(entry)
         if earlier is not None:
-            self._settle(self._mark(mark.count), awake=entry is not None)
-        run.running = tally.working_since = None
+            self._settle(self._reading(reading.count), awake=entry is not None)
+        run.running = totals.working_since = None
         self._ledger.changed = True
 
     def _measure_baseline(self, counter: EnergyCounter) -> Coroutine[None]:
-        assert self._tally.latest is not None
+        assert self._totals.latest is not None
         self._machine.notify("Resting, so that the meter can read the idle power. That takes a minute at most.")
-        baseline = Baseline(self._tally.latest, self._meter.shortest_s)
+        baseline = Baseline(self._totals.latest, self._meter.shortest_s)
         while pause_s := baseline.pause_s():
             if (yield from wait_until(self._changed, lambda: self._on_closed, self._machine.port.now + pause_s)):
                 return
-            baseline.note(self._mark((yield from compute(counter.read))))
-        self._calibration.note_rest(baseline.stretch, alone=self._sharing.alone)
+            baseline.note(self._reading((yield from compute(counter.read))))
+        self._calibration.note_rest(baseline.interval, alone=self._sharing.alone)
 
     def _count_while_idle(self, counter: EnergyCounter, seconds: float) -> Coroutine[None]:
         """Waits, and then takes a count unless the device is at work."""
-        tally, port = self._tally, self._machine.port
+        totals, port = self._totals, self._machine.port
         if (yield from wait_until(self._changed, lambda: self._on_closed, port.now + seconds)) or self._working:
             return
         count = yield from compute(counter.read)
-        if self._working or tally.latest is None or tally.settled is None:
+        if self._working or totals.latest is None or totals.settled is None:
             return
-        stretch, alone = Stretch(tally.latest, self._mark(count)), self._sharing.alone
-        if stretch.seconds >= 0.9 * seconds:
-            self._calibration.note_rest(stretch, alone=alone)
-        mark = self._close_pool(stretch.end)
-        if self._run.round != self._round or count.at - tally.settled.count.at >= HOUR_S:
-            self._settle(mark)
-        elif count.at // _SAVE_S != stretch.start.count.at // _SAVE_S:
+        interval, alone = Interval(totals.latest, self._reading(count)), self._sharing.alone
+        if interval.seconds >= 0.9 * seconds:
+            self._calibration.note_rest(interval, alone=alone)
+        reading = self._close_pool(interval.end)
+        if self._run.round != self._round or count.at - totals.settled.count.at >= HOUR_S:
+            self._settle(reading)
+        elif count.at // _SAVE_S != interval.start.count.at // _SAVE_S:
             self._ledger.changed = True
 
-    def _mark(self, count: Count) -> Mark:
-        tally = self._tally
+    def _reading(self, count: Count) -> CounterReading:
+        totals = self._totals
         if not self._power.on_shelf and self._sharing.on_shelf:
             self._power = self._ledger.power = replace(self._power, on_shelf=True)
-        if tally.unseen_joules and tally.latest is not None and count.at > tally.latest.count.at:
-            tally.work_joules += tally.unseen_joules * (count.unread_s == tally.latest.count.unread_s)
-            tally.unseen_joules = 0.0
+        if totals.unseen_joules and totals.latest is not None and count.at > totals.latest.count.at:
+            totals.work_joules += totals.unseen_joules * (count.unread_s == totals.latest.count.unread_s)
+            totals.unseen_joules = 0.0
         self._notify_once()
-        tally.latest = Mark(count, tally.traffic_joules + self._ledger.unrecorded_joules(), tally.work_joules)
-        return tally.latest
+        totals.latest = CounterReading(
+            count, totals.traffic_joules + self._ledger.unrecorded_joules(), totals.work_joules
+        )
+        return totals.latest
 
-    def _close_pool(self, mark: Mark, *, early: bool = False) -> Mark:
-        """Records the pooled short work, if that is due. Returns the mark, updated to include that work."""
-        if not (self._short_work.is_due(mark) or (early and self._tally.pool)):
-            return mark
-        for row in self._short_work.close(mark, self._calibration.idle_watts, alone=self._sharing.alone):
-            self._tally.work_joules += row.joules or 0.0
+    def _close_pool(self, reading: CounterReading, *, early: bool = False) -> CounterReading:
+        """Records the pooled short work, if that is due. Returns the reading, updated to include that work."""
+        if not (self._short_work.is_due(reading) or (early and self._totals.pool)):
+            return reading
+        for row in self._short_work.close(reading, self._calibration.idle_watts, alone=self._sharing.alone):
+            self._totals.work_joules += row.joules or 0.0
             self._ledger.record(row)
         self._ledger.changed = True
-        return self._mark(mark.count)
+        return self._reading(reading.count)
 
     def _notify_once(self) -> None:
         """Tells the owner that the meter is shared, and of each new cause of its failure."""
@@ -211,22 +220,22 @@ class Reconciler:
                 "If the meters are separate, give each a shared_as of its own."
             )
 
-    def _settle(self, mark: Mark, round: int | None = None, *, awake: bool = False) -> None:
-        """Records idle, sleep and the remainder up to this mark. `awake`: no gap in the counts was a suspend."""
-        tally, meter, run, counter = self._tally, self._meter, self._run, self._counter
-        assert tally.settled is not None and counter is not None
-        stretch = Stretch(tally.settled, mark)
-        if counter.failure and not stretch.unread_s:  # its count stands still, and the next readout makes up for it
+    def _settle(self, reading: CounterReading, round: int | None = None, *, awake: bool = False) -> None:
+        """Records idle, sleep and the remainder up to this reading. `awake`: no gap in the counts was a suspend."""
+        totals, meter, run, counter = self._totals, self._meter, self._run, self._counter
+        assert totals.settled is not None and counter is not None
+        interval = Interval(totals.settled, reading)
+        if counter.failure and not interval.unread_s:  # its count stands still, and the next readout makes up for it
             return
         failure = counter.failure or ("" if self._power.suspends and not awake else counter.last_failure)
-        tally.settled, self._round, counter.last_failure = mark, run.round, counter.failure
-        shares = [share_of_member(stretch)]
-        if tally.leads:
+        totals.settled, self._round, counter.last_failure = reading, run.round, counter.failure
+        shares = [share_of_member(interval)]
+        if totals.leads:
             power = replace(self._power, suspends=False) if awake else self._power
-            shares = list(shares_of(stretch, self._calibration.idle_watts, power, failure))
+            shares = list(shares_of(interval, self._calibration.idle_watts, power, failure))
         round = min(run.round, run.config.rounds - 1) if round is None else round
         for share in shares:
-            tally.unattributed_joules += share.joules * (share.activity == "unattributed")
+            totals.unattributed_joules += share.joules * (share.activity == "unattributed")
             if share.joules or share.seconds:
-                self._ledger.record_throughout(share.as_entry(round, meter), stretch.seconds)
+                self._ledger.record_throughout(share.as_entry(round, meter), interval.seconds)
         self._ledger.changed = True

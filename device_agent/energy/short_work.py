@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from device_agent.energy.tally import Mark, Stretch, Tally
+from device_agent.energy.intervals import CounterReading, Interval, MeterTotals
 from device_agent.meters import Meter
 from device_agent.meters.cpu_time import assumed_core_watts
 from device_agent.meters.support.window import TOO_SHORT
@@ -21,36 +21,38 @@ class ShortWork:
     Together they never get more than the meter counted above idle in the pool.
     """
 
-    def __init__(self, tally: Tally, meter: Meter, profile: Profile | None) -> None:
-        self._tally, self._meter, self._profile = tally, meter, profile
+    def __init__(self, totals: MeterTotals, meter: Meter, profile: Profile | None) -> None:
+        self._totals, self._meter, self._profile = totals, meter, profile
         self._note = f"{TOO_SHORT} {meter.name}"
 
-    def add(self, stretch: Stretch, seconds: float, idle_watts: float) -> Cost:
+    def add(self, interval: Interval, seconds: float, idle_watts: float) -> Cost:
         """The cost is provisional. The ledger knows it by its note, and holds its row."""
-        tally, meter = self._tally, self._meter
-        tally.pool, tally.held_until = tally.pool or stretch.start, stretch.end.count.at
+        totals, meter = self._totals, self._meter
+        totals.pool, totals.held_until = totals.pool or interval.start, interval.end.count.at
         joules = (idle_watts + self._power()[0]) * seconds
         return Cost(joules, seconds, "modelled", meter.name, meter.covers, self._note, idle_watts, meter.scope)
 
-    def is_due(self, mark: Mark) -> bool:
+    def is_due(self, reading: CounterReading) -> bool:
         """Once a meter that lags has caught up, or the pool is so long that its lag matters little."""
-        tally, shortest_s = self._tally, self._meter.shortest_s
-        return tally.pool is not None and (
-            mark.count.at - tally.held_until >= shortest_s
-            or Stretch(tally.pool, mark).seconds >= _LONGEST_POOL * shortest_s
-            or len(tally.held) >= _MOST_HELD
+        totals, shortest_s = self._totals, self._meter.shortest_s
+        return totals.pool is not None and (
+            reading.count.at - totals.held_until >= shortest_s
+            or Interval(totals.pool, reading).seconds >= _LONGEST_POOL * shortest_s
+            or len(totals.held) >= _MOST_HELD
         )
 
-    def close(self, mark: Mark, idle_watts: float, *, alone: bool) -> Iterator[Entry]:
+    def close(self, reading: CounterReading, idle_watts: float, *, alone: bool) -> Iterator[Entry]:
         """The rows that were held. Where the meter saw other devices too, its count is only their upper bound."""
-        tally = self._tally
-        pool, held, tally.pool, tally.held = Stretch(tally.pool or mark, mark), tally.held, None, []
+        totals = self._totals
+        pool, held, totals.pool, totals.held = Interval(totals.pool or reading, reading), totals.held, None, []
         seconds = sum(row.seconds for row in held)
-        away_joules = min(idle_watts * pool.away_s, mark.count.away_joules - pool.start.count.away_joules)  # or asleep
+        away_joules = min(
+            idle_watts * pool.away_s, reading.count.away_joules - pool.start.count.away_joules
+        )  # or asleep
         rest_joules = idle_watts * (pool.seconds - pool.away_s) + away_joules
         counted = pool.joules_without_traffic - rest_joules - pool.work_joules
         if measured := alone and pool.watched:
-            tally.short_joules, tally.short_s = tally.short_joules + counted, tally.short_s + seconds
+            totals.short_joules, totals.short_s = totals.short_joules + counted, totals.short_s + seconds
         watts, basis = self._power()
         if not pool.unread_s and watts * seconds > max(0.0, counted):
             watts = max(0.0, counted) / seconds
@@ -62,9 +64,9 @@ class ShortWork:
 
     def _power(self) -> tuple[float, str]:
         """Above idle, and where that figure is from."""
-        tally, profile = self._tally, self._profile
-        if tally.short_s and tally.short_joules > 0:
-            return tally.short_joules / tally.short_s, "as the meter read over longer windows"
+        totals, profile = self._totals, self._profile
+        if totals.short_s and totals.short_joules > 0:
+            return totals.short_joules / totals.short_s, "as the meter read over longer windows"
         if profile is not None and profile.scope in WHOLE_DEVICE and profile.active_watts > profile.idle_watts:
             return profile.active_watts - profile.idle_watts, f"as in the profile {profile.name}"
         return assumed_core_watts(self._meter.place), ASSUMED_POWER

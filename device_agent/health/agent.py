@@ -37,7 +37,7 @@ class ReportingAgent(Agent):
         if sender == topics.COORDINATOR and isinstance(message, HealthRequest):
             self._request = message
             return
-        if sender == topics.COORDINATOR and message == Discover(""):  # the roll call of `lowtide status`
+        if sender == topics.COORDINATOR and message == Discover(""):  # from `lowtide status`
             self._request = HealthRequest()
         super().on_message(sender, message)
 
@@ -66,7 +66,7 @@ class ReportingAgent(Agent):
         if self._awake and self.port.online:
             may_send = check_in_at is not None or not self._in_run or self._reporter.has_new_error
             if self._request is not None or (may_send and now >= self._due_at()):
-                # Ahead of the check-in, whose answer may end the connection, the run or a roll call.
+                # Ahead of the check-in, whose answer may end the connection, the run or a discovery.
                 actions.insert(len(actions) if check_in_at is None else check_in_at, self._report())
         return actions
 

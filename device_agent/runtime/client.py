@@ -200,7 +200,7 @@ class RunClient:
         intensity, starts = self.ledger.accountant.intensity, []
         with contextlib.suppress(Uncovered):
             starts = [start for start, end in intensity.window(task.round) if end > now]
-        if now >= intensity.clock.stretch(task.round)[1] and intensity.own_hours(now, now + 1):
+        if now >= intensity.clock.interval(task.round)[1] and intensity.own_hours(now, now + 1):
             starts = [now]  # the run is behind its clock, as after a slow start, and catches up
         if not starts:
             self.run.result = TaskResult(*task.key, problem=UNAVAILABLE)

@@ -198,7 +198,7 @@ class DeviceContext:
         """Runs the work and records it in the ledger as an attempt of its own, also if it fails or comes too late."""
         expected, detail, waited_s = part or (None, unsized.detail if unsized else "", float)
         run, round, port = self.run, task.round, self.machine.port
-        whole_run = self.reconciler.reading(expected or self.expected(size)) if self.reconciler else None
+        whole_run = self.reconciler.measurement(expected or self.expected(size)) if self.reconciler else None
         reading = self.device.estimator.reading(size, None if expected or unsized else self.state.measured, whole_run)
         if not (self._warm and self.workload.is_warm) and (reading is not None or self.device.policy.real_devices):
             yield from compute(self.workload.warm_up)

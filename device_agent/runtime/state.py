@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from device_agent.energy.blur import Blur
 from device_agent.energy.estimator import Measured
-from device_agent.energy.tally import Tally
+from device_agent.energy.intervals import MeterTotals
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.protocol.messages import TRAIN, Details, Estimates, RunConfig, TaskResult
 
@@ -50,7 +50,7 @@ class RunState:
     upgrading: bool = False  # format 1 stored it, so its config must be sent again and its blobs converted
     task_kind: str = TRAIN  # of the latest task that it began
     crash: str = ""  # why the agent's process died as it joined; it stays out of the run until it is started anew
-    tally: Tally | None = None  # where a meter is read through the whole run
+    tally: MeterTotals | None = None  # where a meter is read through the whole run
     namespace: int = 0  # of its blobs
     completed: int = -1  # the latest round for which it had a result, other than a probe's
     lost_state: bool = False  # its LocalState was not in the blob store; until it has said so

@@ -82,7 +82,7 @@ def _as_csv(run: RunState, entries: list[Entry]) -> bytes:
     for entry in entries:
         *cells, start, end = as_row(entry)
         if end is None:
-            start, end = run.config.clock.stretch(entry.round + 1 - entry.rounds, entry.rounds)
+            start, end = run.config.clock.interval(entry.round + 1 - entry.rounds, entry.rounds)
         cells = [printable(cell) if isinstance(cell, str) else cell for cell in cells]  # one line for each row
         csv.writer(rows).writerow(map(as_cell, (run.run, *cells, *map(as_iso, (start, end, now)))))
     return rows.getvalue().encode()

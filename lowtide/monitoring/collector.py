@@ -179,17 +179,17 @@ def collecting(testbed: Testbed, host: str | None, notify: Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class RollCall:
+class Discovery:
     """The devices that answered a request to check in, or why the broker could not be reached."""
 
     problem: str  # empty if the broker let us in
     heard: set[str]
 
 
-def call_roll(testbed: Testbed, host: str | None, names: Collection[str], wait_s: float) -> RollCall:
+def discover(testbed: Testbed, host: str | None, names: Collection[str], wait_s: float) -> Discovery:
     """Asks these devices to check in, and stores their reports. With no names, it only tries the broker."""
 
-    async def ask(endpoint: Endpoint, store: HealthStore) -> RollCall:
+    async def ask(endpoint: Endpoint, store: HealthStore) -> Discovery:
         session = _Session(Collector(testbed, store), endpoint, say)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(session.changed.wait(), _CONNECT_S)
@@ -200,7 +200,7 @@ def call_roll(testbed: Testbed, host: str | None, names: Collection[str], wait_s
                     session.changed.clear()
                     await session.changed.wait()
         await session.close()
-        return RollCall(session.problem, session.heard)
+        return Discovery(session.problem, session.heard)
 
     with testbed.spare_endpoint(STATUS, host) as endpoint, open_store(testbed) as store:
         return event_loop.run(ask(endpoint, store))

@@ -50,8 +50,8 @@ def _booted() -> float:
 def _mend_clock_set_back(handle: RunHandle) -> None:
     """While the coordinator was down. A clock that was set forward cannot be told from a long stop."""
     clock, round = handle.resolved.config.clock, handle.folder.store.progress().round
-    if time.time() < clock.stretch(max(0, round - 1))[0] - _JUMP_S:
-        _shift(handle, time.time() - clock.stretch(round)[0])
+    if time.time() < clock.interval(max(0, round - 1))[0] - _JUMP_S:
+        _shift(handle, time.time() - clock.interval(round)[0])
 
 
 def _shift(handle: RunHandle, seconds: float) -> None:

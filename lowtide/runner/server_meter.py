@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
-from device_agent.energy.tally import Mark, Stretch, Tally, failure_note, shares_of
+from device_agent.energy.intervals import CounterReading, Interval, MeterTotals, failure_note, shares_of
 from device_agent.meters import ContinuousMeter, Meter, Window
 from device_agent.meters.cpu_time import CpuTime
 from device_agent.meters.support.counter import EnergyCounter
@@ -68,41 +68,41 @@ class WholeServerMeter(WorkMeter):
     def __init__(self, meter: ContinuousMeter, counter: EnergyCounter, *, alone: bool) -> None:
         super().__init__(meter)
         self._counter, self._alone = counter, alone
-        self._calibration = Calibration(Tally(True, meter.name), meter.idle_watts, 0.0)
-        self._settled = self._mark()
+        self._calibration = Calibration(MeterTotals(True, meter.name), meter.idle_watts, 0.0)
+        self._settled = self._reading()
         if not self._calibration.knows_idle:
             baseline = Baseline(self._settled, meter.shortest_s)
             while pause_s := baseline.pause_s():
                 time.sleep(pause_s)
-                baseline.note(self._mark())
-            self._calibration.note_rest(baseline.stretch, alone=True)
+                baseline.note(self._reading())
+            self._calibration.note_rest(baseline.interval, alone=True)
         require(self._calibration.knows_idle, f"The meter {meter.name} read nothing at rest. {counter.failure}")
 
     def read(self, round: int) -> ServerReading:
-        meter, stretch = self._meter, Stretch(self._settled, self._mark())
-        if self._counter.failure and not stretch.unread_s:  # the next readout makes up for it
+        meter, interval = self._meter, Interval(self._settled, self._reading())
+        if self._counter.failure and not interval.unread_s:  # the next readout makes up for it
             return super().read(round)
-        self._settled, failure = stretch.end, self._counter.last_failure
-        shares = shares_of(stretch, self._calibration.idle_watts, _ALWAYS_ON, failure)
+        self._settled, failure = interval.end, self._counter.last_failure
+        shares = shares_of(interval, self._calibration.idle_watts, _ALWAYS_ON, failure)
         rest = [replace(share.as_entry(round, meter), detail="server") for share in shares if share.joules]
         return super().read(round)._replace(rest=rest if self._alone else [])
 
     def _open(self) -> Callable[[], Cost]:
-        meter, counter, quiet = self._meter, self._counter, Stretch(self._latest, self._mark())
+        meter, counter, quiet = self._meter, self._counter, Interval(self._latest, self._reading())
         if quiet.seconds >= max(QUIET_S, meter.shortest_s):
             self._calibration.note_rest(quiet, alone=self._alone)
         counter.working = True
 
         def close() -> Cost:
-            stretch, counter.working = Stretch(quiet.end, self._mark()), False
-            if (failed := bool(counter.failure or stretch.unread_s)) or stretch.seconds < meter.shortest_s:
-                return Cost(None, stretch.seconds, "unknown", meter.name, note=counter.last_failure * failed)
-            return stretch.as_cost(meter, self._calibration.idle_watts)
+            interval, counter.working = Interval(quiet.end, self._reading()), False
+            if (failed := bool(counter.failure or interval.unread_s)) or interval.seconds < meter.shortest_s:
+                return Cost(None, interval.seconds, "unknown", meter.name, note=counter.last_failure * failed)
+            return interval.as_cost(meter, self._calibration.idle_watts)
 
         return close
 
-    def _mark(self) -> Mark:
-        self._latest = Mark(self._counter.read(), 0.0, self._joules)
+    def _reading(self) -> CounterReading:
+        self._latest = CounterReading(self._counter.read(), 0.0, self._joules)
         return self._latest
 
 

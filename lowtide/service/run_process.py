@@ -105,7 +105,7 @@ def _note_overlaps(job: Job, handle: RunHandle) -> None:
     clock, beside = handle.resolved.config.clock, job.state.beside
     if beside:
         handle.folder.add_note(_BESIDE.format(first_few(beside, len(beside))))
-    if clock.wall and (end := clock.stretch(handle.folder.store.progress().round)[0]) > time.time():
+    if clock.wall and (end := clock.interval(handle.folder.store.progress().round)[0]) > time.time():
         handle.folder.add_note(_UNTIL.format(format_time(end)))
 
 

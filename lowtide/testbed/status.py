@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lowtide.monitoring.collector import RollCall, call_roll
+from lowtide.monitoring.collector import Discovery, discover
 from lowtide.monitoring.store import DeviceHealth, Figure, open_store
 from lowtide.service.queue import QueuedRun, is_served, read_queue
 from lowtide.testbed.folder import Testbed
@@ -70,7 +70,7 @@ def read_status(testbed: Testbed, host: str | None = None, wait_s: float = 2.0, 
     runs = _Runs(testbed, read_queue(testbed))
     # To ask in mid-run would add to the devices' traffic, and wake the sleepers.
     idle = [name for name in testbed.devices() if runs.is_idle(name) and only in (None, name)]
-    return _status(testbed, runs, call_roll(testbed, host, idle, wait_s), host)
+    return _status(testbed, runs, discover(testbed, host, idle, wait_s), host)
 
 
 def known_status(testbed: Testbed, queue: Sequence[QueuedRun]) -> Status:
@@ -111,7 +111,7 @@ def _read_runs(folders: Iterable[Path]) -> Iterable[tuple[RunStatus, list[Device
             yield run, record.devices() if state == "running" else []
 
 
-def _status(testbed: Testbed, runs: _Runs, roll: RollCall | None, host: str | None) -> Status:
+def _status(testbed: Testbed, runs: _Runs, discovery: Discovery | None, host: str | None) -> Status:
     with open_store(testbed) as store:
         known, now = store.devices(), time.time()
 
@@ -119,20 +119,20 @@ def _status(testbed: Testbed, runs: _Runs, roll: RollCall | None, host: str | No
         if (measured := metered_device(name)) is not None:
             return DeviceStatus(name, "companion", note=f"measures {measured}")
         device = _from_reports(name, known.get(name, DeviceHealth()), now)
-        if roll is not None and roll.problem:
+        if discovery is not None and discovery.problem:
             return replace(device, state="unknown")
         if name in runs.members:
             return _in_run(device, *runs.members[name], now)
-        if roll is None:
+        if discovery is None:
             return device
         if not runs.is_idle(name):
             return replace(device, state="not in the run")
         absent = "asleep" if device.state == "asleep" else "offline"
-        usable = name in roll.heard and not known.get(name, DeviceHealth()).mismatch
+        usable = name in discovery.heard and not known.get(name, DeviceHealth()).mismatch
         return replace(device, state="online" if usable else absent)
 
     broker, devices = f"{host or testbed.settings.host}:{testbed.settings.port}", map(describe, testbed.enrolled())
-    return Status(broker, roll.problem if roll else "", runs.latest, list(devices), runs.running, now)
+    return Status(broker, discovery.problem if discovery else "", runs.latest, list(devices), runs.running, now)
 
 
 def _from_reports(name: str, known: DeviceHealth, now: float) -> DeviceStatus:

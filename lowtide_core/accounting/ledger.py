@@ -55,7 +55,7 @@ class Entry:
     grams: float | None = None
     bytes: int = 0
     seconds: float = 0.0
-    rounds: int = 1  # a stretch of sleep covers this many, ending with `round`
+    rounds: int = 1  # an interval of sleep covers this many, ending with `round`
     source: Provenance = "modelled"
     meter: str = ""
     covers: str = ""

@@ -12,7 +12,7 @@ _UNITS_S = {"s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S, "w": 7 * DAY_S}
 
 @dataclass(frozen=True)
 class GridClock:
-    """Maps rounds to stretches of grid time, so that a run can cover 100 days in minutes.
+    """Maps rounds to intervals of grid time, so that a run can cover 100 days in minutes.
 
     It also says how much of that time a forecast may know; see past_forecast.py.
     """
@@ -33,7 +33,7 @@ class GridClock:
         """How long a device is given to wake and connect, which on the wall clock may mean to boot."""
         return min(_LONGEST_BOOT_S, self.round_s / 10) if self.wall else 0.0
 
-    def stretch(self, round: int, rounds: int = 1) -> tuple[float, float]:
+    def interval(self, round: int, rounds: int = 1) -> tuple[float, float]:
         return self.start + round * self.round_s, self.start + (round + rounds) * self.round_s
 
 

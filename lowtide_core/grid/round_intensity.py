@@ -88,7 +88,7 @@ class RoundIntensity:
         """g/kWh over the window, or over the round if there is none. Raises Uncovered."""
         if (known := self._actuals.get(round)) is not None:
             return known
-        spans = self.window(round) or [self.clock.stretch(round)]
+        spans = self.window(round) or [self.clock.interval(round)]
         return self._cache(self._actuals, round, _mean(self.signal.actual, spans))
 
     def during(self, round: int, seconds: float, end: float | None) -> tuple[float, bool]:
@@ -106,16 +106,16 @@ class RoundIntensity:
 
     def longest_s(self, round: int, enough_s: float) -> float:
         """The longest that the device can work without a break from some time in the round, up to about `enough_s`."""
-        start, end = self.clock.stretch(round)
-        stretches = joined(self.own_hours(start, end + min(enough_s, 366 * DAY_S) + 1))
-        return max((stop - begin for begin, stop in stretches if begin < end), default=0.0)
+        start, end = self.clock.interval(round)
+        intervals = joined(self.own_hours(start, end + min(enough_s, 366 * DAY_S) + 1))
+        return max((stop - begin for begin, stop in intervals if begin < end), default=0.0)
 
     def throughout(self, first: int, rounds: int = 1) -> float:
         """g/kWh over whole rounds, day and night. Raises Uncovered."""
         total = 0.0
         for round in range(first, first + rounds):
             if (known := self._whole_rounds.get(round)) is None:
-                known = self._cache(self._whole_rounds, round, self.signal.actual(*self.clock.stretch(round)))
+                known = self._cache(self._whole_rounds, round, self.signal.actual(*self.clock.interval(round)))
             total += known
         return total / rounds
 
@@ -127,11 +127,11 @@ class RoundIntensity:
         return known
 
     def _look_up(self, made_in: int) -> Callable[[float, float], float]:
-        return self.signal.forecast if self._past is None else self._past.made_at(self.clock.stretch(made_in)[0]).mean
+        return self.signal.forecast if self._past is None else self._past.made_at(self.clock.interval(made_in)[0]).mean
 
     def _window(self, round: int, made_in: int) -> list[Span]:
         if (spans := self._spans.get(round)) is None:
-            spans = self._cache(self._spans, round, self.own_hours(*self.clock.stretch(round)))
+            spans = self._cache(self._spans, round, self.own_hours(*self.clock.interval(round)))
         if self._cleanest_hour and spans:
             forecast = self._look_up(made_in)
             return [min(spans, key=lambda span: forecast(*span))]

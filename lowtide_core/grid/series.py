@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lowtide_core.errors import Refused
 from lowtide_core.grid.signal import Basis, SignalInfo, Uncovered, format_time
 
-_STEADY_ROWS = 6  # so many equal steps in a row are a coarser stretch of the trace, and fewer are gaps
+_STEADY_ROWS = 6  # so many equal steps in a row are a coarser interval of the trace, and fewer are gaps
 
 
 @dataclass(frozen=True, eq=False)

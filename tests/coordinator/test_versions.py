@@ -33,7 +33,7 @@ def test_the_coordinator_says_what_to_upgrade_and_answers_so_that_the_device_can
 def test_an_agent_says_what_to_upgrade(tmp_path, version, outdated):
     world = World(tmp_path).start("device-0")
     world.run(until=lambda: world.bus.now > 0)
-    deliver(world, "device-0", topics.DISCOVER, version, "RollCall")
+    deliver(world, "device-0", topics.DISCOVER, version, "Discovery")
     assert f"coordinator speaks protocol version {version}" in world.notices[-1]
     assert world.notices[-1].endswith(f"Upgrade Lowtide on {outdated}.")
 

@@ -324,7 +324,7 @@ def _clock(experiment: Experiment, first_signal: Signal, policy: RunPolicy) -> G
 
 
 def _check_coverage(signal: Signal, clock: GridClock, rounds: int) -> None:
-    start, end = clock.stretch(0, rounds)
+    start, end = clock.interval(0, rounds)
     require(end < 32e9, "The run would end after the year 2980. Lower rounds or clock.round.")
     if signal.info.origin == "service" and not clock.wall:
         raise Refused(f'{signal.info.label} is a live service, which needs a live run and clock.start = "wall".')

@@ -152,7 +152,7 @@ class Budget:
     def _server_rate(self, round: Round) -> float:
         if math.isnan(rate := self._resolved.accountant.intensity.forecast(round.number)):
             return self._resolved.accountant.intensity.signal.forecast(
-                *self._resolved.config.clock.stretch(round.number)
+                *self._resolved.config.clock.interval(round.number)
             )
         return rate
 

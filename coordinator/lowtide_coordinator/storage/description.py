@@ -174,7 +174,7 @@ def with_stored_work(resolved: ResolvedExperiment, store: Store) -> ResolvedExpe
 
 def grid_hours(resolved: ResolvedExperiment) -> str:
     """Each grid over the run's span, as JSON, so that a report needs no trace. Services forbid passing theirs on."""
-    start, end = resolved.config.clock.stretch(0, resolved.config.rounds)
+    start, end = resolved.config.clock.interval(0, resolved.config.rounds)
     step_s = HOUR_S * math.ceil((end - start) / HOUR_S / _MOST_GRID_VALUES)
     spans = [(at, min(at + step_s, end)) for at in np.arange(start, end, step_s).tolist()]
     grids = [signal for signal in resolved.signals.values() if signal.info.origin != "service"]

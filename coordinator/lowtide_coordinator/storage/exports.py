@@ -63,7 +63,7 @@ def write_ledger(path: Path, record: Record) -> None:
     with _replacing(path) as writer:
         writer.writerow(COLUMNS)
         for row in map(list, record.ledger_rows()):
-            span = clock.stretch(row[0] + 1 - row[rounds_at], row[rounds_at]) if row[-1] is None else row[-2:]
+            span = clock.interval(row[0] + 1 - row[rounds_at], row[rounds_at]) if row[-1] is None else row[-2:]
             row[-2:] = map(iso, span)
             for index in texts:
                 row[index] = cell(row[index])

@@ -78,7 +78,7 @@ class ConsensusDevice(DeviceMode):
             tasks = consensus.tasks(self._config, seed, round, active(round), active(round - 1), table.devices)
             if round > state.mixed and (task := tasks.get(context.run.device_index)):
                 if (now := context.ledger.instant()) is not None:
-                    yield from wait(None, context.machine.port.now + config.clock.stretch(round)[0] - now)
+                    yield from wait(None, context.machine.port.now + config.clock.interval(round)[0] - now)
                 if round > state.mixed and not self._stepping:
                     # The others may have several rounds to run first.
                     yield from self._step(task, self._config.patience_s * (round - state.mixed), offline=True)

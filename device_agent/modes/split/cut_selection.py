@@ -68,7 +68,7 @@ def _by_own_signal(
     context: DeviceContext, policy: CutPolicy, round: int, costs: list[CutCost], whole_s: float
 ) -> Coroutine[tuple[float, Choice]]:
     own = context.device.own
-    spans = context.ledger.accountant.intensity.window(round) or [context.run.config.clock.stretch(round)]
+    spans = context.ledger.accountant.intensity.window(round) or [context.run.config.clock.interval(round)]
     try:
         if policy == "demand-response":
             require(own.demand_response, "its join file names no demand_response schedule")

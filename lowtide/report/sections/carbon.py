@@ -60,7 +60,7 @@ def _plots(study: Study) -> Iterator[Plot]:
     caption = "Each activity's carbon and share of the total, coloured by how it was obtained."
     yield Plot("carbon-by-activity", "Carbon by activity", caption, functools.partial(_draw_activities, run))
     if run.rounds:
-        caption = "A stretch of sleep counts in the round in which it ends."
+        caption = "An interval of sleep counts in the round in which it ends."
         yield Plot("carbon-by-round", "Carbon so far", caption, functools.partial(_draw_so_far, run))
 
 

@@ -57,7 +57,7 @@ def chosen_hours(run: Run) -> Floats:
     groups = Counter(zip((windows[index] for index in run.trainings.device.tolist()), rounds.tolist(), strict=True))
     for (window, round), times in groups.items():
         if window and (zone := _zone(window[0])):
-            within = _local_hours(*clock.stretch(round), zone)
+            within = _local_hours(*clock.interval(round), zone)
             hours = list(within.intersection(window[1]) or within)
             chosen[hours] += times / len(hours)
     return chosen

@@ -53,8 +53,8 @@ class AvailabilityTrace:
         tables = self.timetables.values()
         first, last = min(table.spans[0][0] for table in tables), max(table.spans[-1][1] for table in tables)
         require(
-            first < clock.stretch(0)[1] and clock.stretch(rounds - 1)[0] < last,
-            f"The run lasts from {' to '.join(map(format_time, clock.stretch(0, rounds)))}, but fleet.availability "
+            first < clock.interval(0)[1] and clock.interval(rounds - 1)[0] < last,
+            f"The run lasts from {' to '.join(map(format_time, clock.interval(0, rounds)))}, but fleet.availability "
             f"only from {format_time(first)} to {format_time(last)}. Move clock.start, lower rounds or clock.round, "
             "or set fleet.repeat_availability = true.",
         )

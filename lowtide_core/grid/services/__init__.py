@@ -35,7 +35,7 @@ class Service(ABC):
 
     @abstractmethod
     def between(self, start: float, end: float) -> Readings:
-        """A stretch of the past, of a few days at most."""
+        """An interval of the past, of a few days at most."""
 
     @staticmethod
     @abstractmethod

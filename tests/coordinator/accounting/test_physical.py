@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import lowtide
-from device_agent.energy.tally import Mark, Stretch, shares_of
+from device_agent.energy.intervals import CounterReading, Interval, shares_of
 from device_agent.meters.support.counter import Count
 from lowtide_coordinator.accounting.overheads import overheads
 from lowtide_coordinator.config.resolved import prepare
@@ -92,7 +92,9 @@ def test_phi_and_beta_count_as_set_also_at_the_papers_values():
 
 
 def test_an_hour_of_meter_readings_leaves_its_remainder_unattributed():
-    hour = Stretch(Mark(Count(0), 0, 0), Mark(Count(3600, 12_000, 12_000), traffic_joules=50, work_joules=1000))
+    hour = Interval(
+        CounterReading(Count(0), 0, 0), CounterReading(Count(3600, 12_000, 12_000), traffic_joules=50, work_joules=1000)
+    )
     shares = {share.activity: share.joules for share in shares_of(hour, 3.0, PHONE) if share.joules}
     assert shares == {"idle": 10_800, "unattributed": 150}
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from device_agent.energy.tally import Mark, Stretch, shares_of
+from device_agent.energy.intervals import CounterReading, Interval, shares_of
 from device_agent.meters import Place, Readout, SampledMeter, Unreadable, open_meter
 from device_agent.meters.support import counter as _counter
 from device_agent.meters.support.counter import EnergyCounter
@@ -92,7 +92,7 @@ def test_a_suspend_is_sleep_which_only_a_counter_can_measure(monkeypatch, before
     start = counter.read()
     monkeypatch.setattr(_counter, "suspended_s", lambda: 600)
     meter.show(0, after)
-    stretch = Stretch(Mark(start, 0, 0), Mark(counter.close(), 0, 0))
+    stretch = Interval(CounterReading(start, 0, 0), CounterReading(counter.close(), 0, 0))
     [share] = [share for share in shares_of(stretch, 3, DevicePower("pi", 1, 0.3, suspends=True)) if share.joules]
     assert (share.activity, share.seconds, share.joules, share.measured) == ("sleep", 600, *sleep)
 

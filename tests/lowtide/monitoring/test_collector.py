@@ -10,7 +10,7 @@ from device_agent.health.log import DeviceLog
 from device_agent.health.reporter import Reporter
 from device_agent.runtime.state_dir import LEDGER_COLUMNS, StateDir
 from lowtide.monitoring import ledgers
-from lowtide.monitoring.collector import MAX_MESSAGES, Collector, RollCall
+from lowtide.monitoring.collector import MAX_MESSAGES, Collector, Discovery
 from lowtide.monitoring.logs import read_log
 from lowtide.monitoring.store import KEPT_LINES, open_store
 from lowtide.monitoring.terminal import status_text
@@ -167,7 +167,7 @@ def test_a_damaged_store_names_its_cure(tmp_path):
 
 
 def test_an_agent_of_the_first_release_is_offline_with_the_cure_until_it_is_upgraded(collector, monkeypatch):
-    monkeypatch.setattr("lowtide.testbed.status.call_roll", lambda *_: RollCall("", {"pi"}))
+    monkeypatch.setattr("lowtide.testbed.status.discover", lambda *_: Discovery("", {"pi"}))
     collector.receive(topics.up("pi"), msgpack.packb([1, "CheckIn", {"life": 7}, b""]), time.time())
     collector.flush()
     for status in (known_status(collector.testbed, []), read_status(collector.testbed)):

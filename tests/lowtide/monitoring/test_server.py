@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks.lan.support import free_port
 from lowtide.cli import app
-from lowtide.monitoring.collector import RollCall
+from lowtide.monitoring.collector import Discovery
 from lowtide.monitoring.server import serving
 from lowtide.monitoring.terminal import status_text
 from lowtide.report.fleet import read_alert
@@ -100,7 +100,7 @@ def test_a_bad_address_or_a_taken_port_is_refused(testbed):
 def test_status_shows_runs_side_by_side_and_asks_only_the_devices_outside_them(testbed, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "lowtide.testbed.status.call_roll", lambda _, __, names, ___: asked.extend(names) or RollCall("", {"pi-9"})
+        "lowtide.testbed.status.discover", lambda _, __, names, ___: asked.extend(names) or Discovery("", {"pi-9"})
     )
     status = read_status(testbed)
     devices, text = {device.name: device for device in status.devices}, status_text(status)

@@ -8,8 +8,8 @@ from lowtide_coordinator.modes.base import Mode, Round, ServerContext, Transfer
 from lowtide_coordinator.modes.flower.arrays import as_model
 from lowtide_coordinator.modes.flower.exchange import exchange
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
+from lowtide_coordinator.modes.flower.round_summary import RoundSummary
 from lowtide_coordinator.modes.flower.server_app import ServerApp
-from lowtide_coordinator.modes.flower.tally import Tally
 from lowtide_coordinator.rounds.budget import Budget
 from lowtide_coordinator.rounds.failures import count_failure
 from lowtide_coordinator.rounds.scoring import Scorekeeper
@@ -57,22 +57,22 @@ class FlowerApp(Mode):
         context, progress = self.context, self.context.progress
         if (round := (yield from context.selector.open_round(_Budget(self)))) is None:
             return None
-        app, tally = (yield from self._app()), Tally(context, round)
+        app, summary = (yield from self._app()), RoundSummary(context, round)
         context.selector.release_others(but=round.selected)
         while (request := (yield from compute(lambda: app.request(round.number)))).kind not in (END_ROUND, DONE):
-            tally.add(request, (yield from self._answer(app, request, round)))
+            summary.add(request, (yield from self._answer(app, request, round)))
         context.ledger.record_server(round.number, "ServerApp", self.resolved.server_cpu(app.take_cpu_s()))
         context.model.replace((yield from compute(lambda: as_model(zip(request.names, request.blobs, strict=True)))))
         self._is_done = request.kind == DONE
-        if self._is_done and not tally.addressed:
+        if self._is_done and not summary.addressed:
             if not round.number:
                 raise Failed("The ServerApp ended without sending a message to any node.")
             progress.ended, progress.unsaved = _APP_ENDED, True
             return None
         if not self._is_done:
             context.selector.release_others()
-        record = tally.record(request)
-        count_failure(context, tally.participants, tally.succeeded)
+        record = summary.record(request)
+        count_failure(context, summary.participants, summary.succeeded)
         progress.failure = progress.failure or Scorekeeper(self.resolved, progress).missing_metric_error()
         return record
 

@@ -30,7 +30,7 @@ def split_config(resolved: ResolvedExperiment) -> SplitConfig:
         f"One batch's activations would be over the limit of {MAX_PAYLOAD_BYTES} bytes. Lower training.batch_size.",
     )
     if not resolved.policy.real_devices:  # those have files of their own
-        _check_signals(experiment.split, *resolved.config.clock.stretch(0, experiment.rounds))
+        _check_signals(experiment.split, *resolved.config.clock.interval(0, experiment.rounds))
     return config
 
 

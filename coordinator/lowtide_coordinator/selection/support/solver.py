@@ -17,7 +17,7 @@ _SEARCH_NODES = 200  # a limit in seconds would make the schedule depend on the 
 
 @dataclass(frozen=True)
 class Problem:
-    """Some rounds to fill one by one, and after them perhaps a stretch for which turns are only set aside."""
+    """Some rounds to fill one by one, and after them perhaps an interval for which turns are only set aside."""
 
     grams: Floats  # by device and round; infinite where the device cannot train
     per_round: int

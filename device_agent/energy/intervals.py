@@ -15,7 +15,7 @@ _UNREAD = "the meter was not read, and has no counter that kept running: the age
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class CounterReading:
     """One reading of the meter's counter, with the joules of traffic and work that the ledger held by then."""
 
     count: Count
@@ -24,11 +24,11 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Interval:
     """The interval between two readings of the counter, and what was counted in it."""
 
-    start: Mark
-    end: Mark
+    start: CounterReading
+    end: CounterReading
 
     @property
     def seconds(self) -> float:
@@ -70,29 +70,29 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Tally:
+class MeterTotals:
     """The running totals of a whole-device meter, which the device keeps across a restart."""
 
     leads: bool  # whether it reports the meter's total. Of the devices behind one meter, one does
     meter: str
-    settled: Mark | None = None  # the ledger adds up to the counter as far as here
-    latest: Mark | None = None
-    working_since: Mark | None = None
+    settled: CounterReading | None = None  # the ledger adds up to the counter as far as here
+    latest: CounterReading | None = None
+    working_since: CounterReading | None = None
     traffic_joules: float = 0.0  # in the ledger's rows so far
     work_joules: float = 0.0
     tail_joules: float = 0.0  # of the radio, and not yet in a row
     unattributed_joules: float = 0.0
-    quiet_watts: list[float] = field(default_factory=list)  # of the latest stretches without work
+    quiet_watts: list[float] = field(default_factory=list)  # of the latest intervals without work
     short_joules: float = 0.0  # above idle, of all work that was too short for the meter and has been measured in bulk
     short_s: float = 0.0
-    pool: Mark | None = None  # where the window began that holds the short work below
+    pool: CounterReading | None = None  # where the window began that holds the short work below
     held: list[Entry] = field(default_factory=list)  # short work, kept from the ledger until that window closes
     held_until: float = 0.0  # when the last of it ended
     unseen_joules: float = 0.0  # of work while a failed counter stood still, which may yet count it
 
 
 class Share(NamedTuple):
-    """A part of a stretch's energy that is neither work nor traffic."""
+    """A part of an interval's energy that is neither work nor traffic."""
 
     activity: Activity
     joules: float
@@ -107,17 +107,17 @@ class Share(NamedTuple):
         return replace(entry, source=source, meter=meter.name, covers=meter.covers, note=self.note)
 
 
-def shares_of(stretch: Stretch, idle_watts: float, power: DevicePower, failure: str = "") -> Iterator[Share]:
-    """With the stretch's work and traffic, the measured shares add up to the counter. Each second is in one share."""
-    start, end = stretch.start.count, stretch.end.count
-    unread_s, read_s = stretch.unread_s, max(0.0, stretch.seconds - stretch.unread_s)
+def shares_of(interval: Interval, idle_watts: float, power: DevicePower, failure: str = "") -> Iterator[Share]:
+    """With the interval's work and traffic, the measured shares add up to the counter. Each second is in one share."""
+    start, end = interval.start.count, interval.end.count
+    unread_s, read_s = interval.unread_s, max(0.0, interval.seconds - interval.unread_s)
     shares = []
-    if asleep_s := min(read_s, stretch.away_s) * power.suspends:
+    if asleep_s := min(read_s, interval.away_s) * power.suspends:
         shares.append(Share("sleep", max(0.0, end.away_joules - start.away_joules), asleep_s))
     shares += _awake(read_s - asleep_s, idle_watts, power)
     yield from shares
     if read_s > 1e-3 or not unread_s:
-        explained = stretch.work_joules + stretch.traffic_joules * (read_s / stretch.seconds if unread_s else 1)
+        explained = interval.work_joules + interval.traffic_joules * (read_s / interval.seconds if unread_s else 1)
         yield Share("unattributed", end.joules - start.joules - explained - sum(share.joules for share in shares))
     if unread_s:
         asleep = power.suspends and not failure
@@ -132,10 +132,10 @@ def failure_note(cause: str) -> str:
     return f"{METER_FAILED}: {cause}"[:MAX_TEXT]
 
 
-def share_of_member(stretch: Stretch) -> Share:
+def share_of_member(interval: Interval) -> Share:
     """The leader's `unattributed` holds this device's work and traffic, so this takes them out again."""
-    read = 1 - stretch.unread_s / stretch.seconds if stretch.unread_s else 1
-    return Share("unattributed", -stretch.work_joules - stretch.traffic_joules * read, measured=False, note=ON_SHELF)
+    read = 1 - interval.unread_s / interval.seconds if interval.unread_s else 1
+    return Share("unattributed", -interval.work_joules - interval.traffic_joules * read, measured=False, note=ON_SHELF)
 
 
 def _awake(seconds: float, idle_watts: float, power: DevicePower) -> list[Share]:

@@ -20,8 +20,8 @@ _UNUSED = "it was chosen, but the app's own sampling left it out"
 
 
 @dataclass
-class Tally:
-    """Devices are given by their indices."""
+class RoundSummary:
+    """What happened in one round of an app so far. Devices are given by their indices."""
 
     context: ServerContext
     round: Round
