@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from lowtide.comparison.target import ChosenTarget
-from lowtide.report import page, style, tables
+from lowtide.report import drawing, page, tables
 from lowtide.report.contents import sections
 from lowtide.report.fleet import read_alert
 from lowtide.report.sections.overview import summarise_study
 from lowtide.report.study import read_study
 from lowtide_core.errors import Failed
 from lowtide_core.files import write_atomically
+from lowtide_core.processes.children import usable_cores
 
 _PAGE = "report.html"
 
@@ -19,10 +20,9 @@ def write_report(folder: Path, *, target: ChosenTarget | None = None, figure_fil
     """Writes report.html into `folder`, and returns its path. Without `figure_files`, it writes nothing else."""
     study = read_study(folder, target)
     top, contents = summarise_study(study), sections(study)
-    files: dict[str, bytes] = {}
-    for section in contents:
-        files |= style.plot_files(section.plots, with_pdf=figure_files)
-        files |= {f"tables/{table.name}.csv": tables.as_csv(table) for table in section.tables}
+    plots = [plot for section in contents for plot in section.plots]
+    files = drawing.plot_files(plots, with_pdf=figure_files, workers=usable_cores())
+    files |= {f"tables/{table.name}.csv": tables.as_csv(table) for section in contents for table in section.tables}
     parts = {
         "heading": page.heading_part(top.title, top.subtitle),
         "alert": page.alert_part(read_alert(folder)),

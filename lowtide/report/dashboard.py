@@ -8,7 +8,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from lowtide.comparison.manifest import MANIFEST
-from lowtide.report import page, style
+from lowtide.report import drawing, page
 from lowtide.report.contents import sections
 from lowtide.report.fleet import read_alert, read_fleet
 from lowtide.report.sections.overview import summarise_study
@@ -61,7 +61,7 @@ class RunPage:
             return page.heading_part(name, str(error)), Markup()
         top, contents = summarise_study(study), sections(study)
         with _DRAWING:
-            pngs = style.plot_files((plot for section in contents for plot in section.plots), with_pdf=False)
+            pngs = drawing.plot_files([plot for section in contents for plot in section.plots], with_pdf=False)
         return page.heading_part(top.title, top.subtitle), page.report_part(top, contents, pngs)
 
     def _alert_part(self) -> Markup:

@@ -1,25 +1,17 @@
-"""Draws plots, in the look that they all share."""
+"""The look that all plots share."""
 
-import io
 import math
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
 
 from lowtide import formats
-from lowtide.report.section import Plot
 
 WIDTH_IN = 4.4  # legible in one column of a paper, and on a phone
 INK, FAINT = "#1d2730", "#b4bec6"
@@ -175,31 +167,3 @@ def _characters(labels: list[str], rows: int) -> int:
 
 def _is_automatic(label: str) -> bool:
     return label.startswith(("_child", "_container", "_nolegend_"))
-
-
-_DPI = 300
-
-
-def plot_files(plots: Iterable[Plot], *, with_pdf: bool) -> dict[str, bytes]:
-    """By their paths in a report's folder."""
-    drawn = ((plot.name, zip(("png", "pdf"), draw(plot, with_pdf=with_pdf), strict=True)) for plot in plots)
-    return {f"figures/{name}.{kind}": content for name, files in drawn for kind, content in files if content}
-
-
-def draw(plot: Plot, *, with_pdf: bool) -> tuple[bytes, bytes]:
-    """The PNG and the PDF. Matplotlib's settings are global, so call it from one thread at a time."""
-    png, pdf = io.BytesIO(), io.BytesIO()
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()  # a user's matplotlibrc may ask for TeX, or for a dark theme
-        matplotlib.rcParams.update(RC)
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the tables still show such a name
-        figure = Figure((WIDTH_IN, plot.height_in), _DPI, layout="constrained")
-        canvas = FigureCanvasAgg(figure)
-        plot.draw(figure)
-        ConstrainedLayoutEngine().execute(figure)
-        figure.set_layout_engine(None)  # laid out once, where savefig would draw each format twice
-        pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
-        Image.frombytes("RGB", size, pixels, "raw", "RGBX").save(png, "png", dpi=(_DPI, _DPI), compress_level=4)
-        if with_pdf:
-            figure.savefig(pdf, format="pdf", metadata={"Title": plot.title, "CreationDate": None})
-    return png.getvalue(), pdf.getvalue()

@@ -13,7 +13,7 @@ from lowtide_core.errors import require
 from lowtide_core.learning.settings import Training
 from lowtide_core.learning.trainer.arrays import Array, ArrayOps
 
-_EVALUATION_MACS, _EVALUATION_SCORES = 2e8, 1 << 24  # in one batch, which bound its memory
+_EVALUATION_MACS, _EVALUATION_SCORES = 2e8, 1 << 23  # in one batch, which bound its memory
 _GATHERED_VALUES = 1 << 22  # inputs read and converted at a time
 
 

@@ -17,6 +17,8 @@ from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.processes.watchdog import made_progress
 
 _PENDING_BATCHES, _PENDING_VALUES = 256, 1 << 22
+# A small array that outlives its batch splits the heap, so that glibc cannot reuse that batch's activations.
+_UNJOINED_BATCHES = 8
 _MOST_LOG_PERPLEXITY = 200  # beyond this it could not be recorded
 
 # What scoring a batch gives, by these names. All but the losses are there only if a metric needs them.
@@ -85,6 +87,7 @@ class RunningMetrics:
     def __init__(self, ops: ArrayOps, scorer: Scorer, task: Task, chosen: Sequence[str]) -> None:
         self._ops, self._scorer, self._task, self._chosen = ops, scorer, task, chosen
         self._pending: list[tuple[Array, Array]] = []
+        self._pending_sizes: list[int] = []  # of the batches in it
         self._losses: list[Array] = []
         self._kept: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
         self._cross_entropies: list[float] = []
@@ -92,8 +95,11 @@ class RunningMetrics:
     def add(self, outputs: Array, labels: Array) -> None:
         made_progress()
         self._pending.append((outputs, labels))
-        if len(self._pending) >= scored_at_once(math.prod(outputs.shape)):
+        self._pending_sizes.append(labels.shape[0])
+        if len(self._pending_sizes) >= scored_at_once(math.prod(outputs.shape)):
             self._score()
+        elif len(self._pending) >= _UNJOINED_BATCHES:
+            self._pending = [self._joined()]
 
     def add_scored(self, scored: Scored) -> None:
         made_progress()
@@ -105,8 +111,9 @@ class RunningMetrics:
                 self._kept[name].append(self._ops.numpy(scored[name]))
 
     def partial(self) -> PartialMetrics:
-        numpy = self._ops.numpy
-        pending = [(numpy(outputs), numpy(labels)) for outputs, labels in self._pending]
+        numpy, starts = self._ops.numpy, np.cumsum(self._pending_sizes)[:-1]
+        columns = [np.split(numpy(column), starts) for column in self._joined()] if self._pending else []
+        pending = list(zip(*columns, strict=True))
         return PartialMetrics(list(map(numpy, self._losses)), self._cross_entropies, self._kept, pending)
 
     def merge(self, part: PartialMetrics) -> None:
@@ -137,14 +144,18 @@ class RunningMetrics:
     def _score(self) -> None:
         if not self._pending:
             return
-        columns = zip(*self._pending, strict=True)
-        outputs, labels = (self._ops.concatenate(column) if column[1:] else column[0] for column in columns)
-        self._pending.clear()
+        outputs, labels = self._joined()
+        self._pending, self._pending_sizes = [], []
         scored = dict(self._scorer.score(outputs, labels))
         if self._task == "tokens":
             counted = labels.reshape(-1) != IGNORED
             scored |= {name: each.reshape(-1)[counted] for name, each in scored.items() if name != CROSS_ENTROPIES}
         self.add_scored(scored)
+
+    def _joined(self) -> tuple[Array, Array]:
+        columns = zip(*self._pending, strict=True)
+        outputs, labels = (self._ops.concatenate(column) if column[1:] else column[0] for column in columns)
+        return outputs, labels
 
     def _value(self, metric: str, loss: float, count: int) -> float:
         if metric == "loss":

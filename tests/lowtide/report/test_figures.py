@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from lowtide import formats
 from lowtide.comparison.outcome import Spread
 from lowtide.comparison.target import ChosenTarget, Target
-from lowtide.report import style, tables
+from lowtide.report import drawing, tables
 from lowtide.report.contents import sections
 from lowtide.report.run import Device, GridHours, Trainings, read_run
 from lowtide.report.section import Column, ReportTable
@@ -166,7 +166,14 @@ def test_any_name_can_be_drawn(run, hostile):
     plots = [plot for section in sections(study) for plot in section.plots]
     assert len(first_axes(plots[0]).figure.legends[0].texts) == 2
     for plot in plots[0], plots[3]:
-        assert style.draw(plot, with_pdf=True)[1].startswith(b"%PDF")
+        assert drawing.draw(plot, with_pdf=True)[1].startswith(b"%PDF")
+
+
+def test_two_workers_draw_the_files_that_one_does(run):
+    plots = [plot for section in sections(comparing(one=[run])) for plot in section.plots][:2]
+    alone, together = (drawing.plot_files(plots, with_pdf=False, workers=count) for count in (1, 2))
+    assert together == alone
+    assert len(set(alone.values())) == 2
 
 
 def test_a_table_has_one_unit_on_the_page_and_grams_in_its_file():

@@ -18,7 +18,7 @@ from lowtide_core.learning.backends.torch.feed import logits_of, positional_and_
 from lowtide_core.learning.backends.torch.graph.tracer import Untraceable, trace
 from lowtide_core.learning.backends.torch.model import TorchModel, clean_model, exclusive
 from lowtide_core.learning.backends.torch.module import HALF, TorchModule
-from lowtide_core.learning.backends.torch.pretrained.module import computing_padding
+from lowtide_core.learning.backends.torch.pretrained.module import without_shortcuts
 from lowtide_core.learning.backends.torch.split.cut_points import find_cuts, halves
 from lowtide_core.learning.backends.torch.trainer import ModuleNetwork, q_losses
 from lowtide_core.learning.backends.torch.training.losses import Loss
@@ -48,7 +48,7 @@ def traced(config: TaskConfig, spec: ModelSpec, request: GraphRequest) -> bytes:
             )
         if any(parameter.dtype in HALF for parameter in model.module.parameters()):
             raise Untraceable("The model cannot be traced: it has weights in half precision, which NumPy lacks.")
-        with exclusive(0), watched("Tracing the model", loading=True), computing_padding():
+        with exclusive(0), watched("Tracing the model", loading=True), without_shortcuts():
             tracer = _Tracer(model, config, request)
             return records.pack(tracer.dimensions) if request.kind == "dimensions" else pack(tracer.graph())
 

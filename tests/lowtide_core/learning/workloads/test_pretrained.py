@@ -302,3 +302,14 @@ def test_a_column_gives_each_device_its_rows(tmp_path):
     data = Data(device_column="writer", partition="local")
     own = [DataLocation(str(saved(tmp_path / str(index), columns)), device=index).open(data) for index in (0, 1)]
     assert [each.train.inputs[:, 0].tolist() for each in own] == [[1, 2], [0, 3]]
+
+
+def test_a_vocabulary_that_is_scored_in_blocks_gives_the_whole_ones_scores_and_gradients(models, monkeypatch):
+    monkeypatch.setattr("lowtide_core.learning.backends.torch.pretrained.module._BLOCK_TOKENS", 7)
+    stock, ids = transformers.AutoModelForCausalLM.from_pretrained(models["decoder"]), torch.tensor([[3, 1, 4, 1, 5]])
+    ours = build_pretrained(Model(f"hf:{models['decoder']}"), "tokens", stock.config.vocab_size).eval()
+    scores = ours(ids), stock(ids).logits
+    for each in scores:
+        each.square().sum().backward()
+    torch.testing.assert_close(*scores)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, stock)), atol=1e-4, rtol=1e-4)

@@ -11,7 +11,7 @@ from lowtide_core.allocator import keep_freed_activations
 from lowtide_core.data.tokenizer import pretrained_tokenizer
 from lowtide_core.errors import Refused, require, suggestion
 from lowtide_core.learning.backends.torch.pretrained.lora import adapt_pretrained
-from lowtide_core.learning.backends.torch.pretrained.module import Pretrained
+from lowtide_core.learning.backends.torch.pretrained.module import Pretrained, score_vocabulary_in_blocks
 from lowtide_core.learning.settings import Model
 from lowtide_core.settings import Arguments
 
@@ -76,6 +76,8 @@ def _read(model: Model, task: str | None, outputs: int, names: Sequence[str], so
     new_layers = _new_layers(model.name, loaded, [*found["missing_keys"], *(m[0] for m in found["mismatched_keys"])])
     revision = where.get("revision")
     preprocessor = transformers.AutoImageProcessor.from_pretrained(source, **where) if "Image" in head else None
+    if head == "CausalLM":
+        score_vocabulary_in_blocks(loaded)
     if model.lora:
         loaded = adapt_pretrained(loaded, model.lora, _TASK_TYPES.get(head), new_layers)
         loaded.active_peft_config.revision = revision

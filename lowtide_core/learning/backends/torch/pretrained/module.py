@@ -1,6 +1,7 @@
 """A transformers model as the trainer calls it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -11,17 +12,30 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
-_skips_padding = ContextVar("skips_padding", default=True)
+_BLOCK_TOKENS = 2048
+_is_traced = ContextVar("is_traced", default=False)
 
 
 @contextlib.contextmanager
-def computing_padding() -> Iterator[None]:
-    """For a graph, whose shapes cannot follow the length of the texts."""
-    token = _skips_padding.set(False)
+def without_shortcuts() -> Iterator[None]:
+    """For a graph, whose shapes cannot follow the length of the texts, and whose back end has products of its own."""
+    token = _is_traced.set(True)
     try:
         yield
     finally:
-        _skips_padding.reset(token)
+        _is_traced.reset(token)
+
+
+def score_vocabulary_in_blocks(model: Any) -> None:
+    """On a CPU, torch's product with a whole vocabulary can take 40% longer than with its blocks in turn."""
+    if type(head := model.get_output_embeddings()) is nn.Linear and head.bias is None:
+        head.forward = functools.partial(_scores_in_blocks, head)  # type: ignore[method-assign]
+
+
+def _scores_in_blocks(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    if _is_traced.get() or not hidden.is_cpu:
+        return functional.linear(hidden, head.weight)
+    return torch.cat([functional.linear(hidden, block) for block in torch.split(head.weight, _BLOCK_TOKENS)], -1)
 
 
 class Pretrained(nn.Module):
@@ -38,7 +52,7 @@ class Pretrained(nn.Module):
     def forward(self, inputs: torch.Tensor | Mapping[str, torch.Tensor]) -> torch.Tensor:
         if isinstance(inputs, torch.Tensor):
             inputs = {"input_ids": inputs} if self.image_processor is None else self._pixels(inputs)
-        padding = _shared_padding(inputs.get("attention_mask")) if _skips_padding.get() else 0
+        padding = 0 if _is_traced.get() else _shared_padding(inputs.get("attention_mask"))
         if padding:
             inputs = {name: part[:, :-padding] if part.ndim > 1 else part for name, part in inputs.items()}
         scores: torch.Tensor = self.model(**inputs, **self._options).logits.float()
