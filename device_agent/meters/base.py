@@ -44,7 +44,7 @@ def _is_android() -> bool:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a meter runs."""
+    """The machine that a meter runs on: the paths and clocks that it reads."""
 
     home: Path | None = None  # a folder for what must outlast a crash
     sysfs: Path = field(default_factory=lambda: Path(os.environ.get("LOWTIDE_SYSFS", "/sys")))

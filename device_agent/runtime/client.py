@@ -245,7 +245,7 @@ class RunClient:
             secure = run.config.privacy.secure_aggregation
             require(mode.supports_secure_aggregation or not secure, "its mode has no secure aggregation")
             device.check_consent(run.config, mode.needs)
-            learner = yield from self._delivery.open_learner(self._backend.traces)
+            learner = yield from self._delivery.open_learner(self._backend.traces)  # fetches code only if it must
             workload, samples = yield from self._load_data(learner.workload)
             workload = yield from self._backend.choose(workload, mode.model_use(run.config))
             learner = replace(learner, workload=workload)

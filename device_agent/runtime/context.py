@@ -165,7 +165,7 @@ class DeviceContext:
         return self.measured(compute(call, seconds=self.expected(size).seconds, portable=True), task, activity, size)
 
     def run_training(self, call: Callable[[], T], task: Task, weight_of: Callable[[T], float]) -> Coroutine[T]:
-        """The same for a training, whose weight may tell how large it was."""
+        """Runs and measures one training. A custom workload's sample count is taken from its update's weight."""
 
         def train() -> Coroutine[T]:
             seconds = (cost := self.expected(self.work_size)).seconds

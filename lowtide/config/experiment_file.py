@@ -37,7 +37,8 @@ def read_settings(
 ) -> TomlTable:
     """Only the keys that the user set, with every path absolute.
 
-    `runs` is the folder in or under which the run may have been begun. A number that it began with is never too large.
+    `runs` is the folder in or under which the run may have been begun. A resumed run may keep an out-of-range number
+    that it began with.
     """
     table = {} if source is None else _read(Path(source))
     _drop_arguments_of_replaced(table, settings or {})

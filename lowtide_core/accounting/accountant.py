@@ -60,6 +60,7 @@ class CarbonAccountant:
         detail: str = "",
         size: int = 0,
     ) -> Entry:
+        """Makes the row for a cost: its joules times the grid's intensity while they were drawn."""
         signal = self.intensity.signal
         grams, note = None, f"{cost.note} {stale}".strip() if (stale := signal.stale) else cost.note
         try:

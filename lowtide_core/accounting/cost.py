@@ -131,7 +131,7 @@ class Cost:
         return replace(self, joules=joules, seconds=self.seconds + extra_s, source="modelled", note=note)
 
     def as_recorded(self, accounting: Accounting) -> "Cost":
-        """The physical accounting leaves out what the hardware would have drawn anyway. The papers' does not."""
+        """As the ledger records it: with idle power subtracted under the physical accounting, and else unchanged."""
         if accounting != "physical" or self.scope == "app" or not self.idle_watts or self.joules is None:
             return self
         joules = max(0.0, self.joules - self.idle_watts * self.seconds)

@@ -14,7 +14,8 @@ Activity: TypeAlias = Literal[
     "training", "evaluation", "collection", "masking", "upload", "download", "peer", "network", "wake", "supply",
     "server", "idle", "sleep", "unattributed", "infrastructure",
 ]  # fmt: skip
-# "extra" is what the run causes on hardware that is on anyway. "wall" is what that hardware draws besides.
+# "extra" rows are what the run causes on hardware that is on anyway, and "wall" rows are that hardware's baseline.
+# The total at the wall is the sum of both.
 Boundary: TypeAlias = Literal["extra", "wall"]
 Provenance: TypeAlias = Literal["measured", "replayed", "modelled", "unknown"]
 
@@ -50,7 +51,7 @@ class Entry:
     activity: Activity
     device: str = ""  # empty for the server, and for traffic summed over the fleet
     attempt: int = 0
-    detail: str = ""  # for traffic: payload, repair or control
+    detail: str = ""  # the activity's sub-type, such as payload, connection or averaging
     joules: float | None = None
     grams: float | None = None
     bytes: int = 0

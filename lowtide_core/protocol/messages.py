@@ -170,7 +170,7 @@ class Task:
     round: int
     kind: str
     model: PayloadRef | None = None
-    scheduled: bool = True  # whether it counts toward fairness, and its result is wanted
+    scheduled: bool = True  # whether the strategy selected the device for it, so that it counts toward fairness
     settings: bytes = b""  # a packed record that only the mode reads
 
     @property
@@ -235,7 +235,7 @@ class CheckIn:
     samples: int = 0
     estimates: Estimates | None = None
     details: Details | None = None
-    hardware: Hardware | None = None  # with the estimates, from every device: its rest cannot be guessed without them
+    hardware: Hardware | None = None  # sent with the estimates, so that the coordinator can model idle power
     wake_lock: bool = False
     at_wall: bool = False  # whether its figures hold its supply's loss
     on_shelf: bool = False  # see DevicePower

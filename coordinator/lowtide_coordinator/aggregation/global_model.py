@@ -1,4 +1,4 @@
-"""The parameter server's model. Every method is slow, and is called through `compute`."""
+"""The global model. Methods that read or write its tensors are slow, so call those through `compute`."""
 
 import copy
 import functools

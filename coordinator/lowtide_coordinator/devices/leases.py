@@ -23,17 +23,17 @@ class LeasePolicy:
 
     def lease_for(self, device: DeviceRecord, now: float) -> Lease | None:
         """For a device that has no task. None if it should stay awake."""
-        config, progress, number = self.config, self.progress, self.progress.round
+        config, progress, open_round = self.config, self.progress, self.progress.round
         if progress.ended or not (
-            config.sleeps and device.has_config and device.active and device.valid_until > number
+            config.sleeps and device.has_config and device.active and device.valid_until > open_round
         ):
             return None
-        until = self.needed_in(device, max(number, progress.assigned_round + 1))
+        wake_round = self.needed_in(device, max(open_round, progress.assigned_round + 1))
         if device.valid_until < config.rounds:  # it must renew its estimates well before they run out
             margin = 0 if device.estimates and device.estimates.awaits_forecast else config.horizon
-            until = min(until, max(device.valid_until - margin, number + 1))
-        until = min(until, number + config.horizon + 1)  # the longest lease
-        if until <= number and progress.selected is not None:  # it is needed in the round that is under way
+            wake_round = min(wake_round, max(device.valid_until - margin, open_round + 1))
+        wake_round = min(wake_round, open_round + config.horizon + 1)  # the longest lease
+        if wake_round <= open_round and progress.selected is not None:  # it is needed in the round that is under way
             return None
-        seconds = self.pace.sleep_s(until, number, now)  # none, if that round is too near for a sleep to pay
-        return Lease(until, round(seconds, 3)) if seconds else None
+        seconds = self.pace.sleep_s(wake_round, open_round, now)  # none, if that round is too near for a sleep to pay
+        return Lease(wake_round, round(seconds, 3)) if seconds else None

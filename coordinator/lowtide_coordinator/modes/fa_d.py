@@ -69,7 +69,7 @@ class DeepSleepAveraging(SynchronousMode):
         return replace(update, extras=codec.update_extras(payload))
 
     def stored_update(self, device_index: int, spec: TaskSpec, result: TaskResult) -> Update:
-        """Slow."""
+        """Reads and decodes it, so call this inside `compute`."""
         assert spec.base is not None
         return self.unpack(
             device_index, spec.base, result, self.context.blobs.get(result_key(result.round, device_index))

@@ -77,7 +77,7 @@ class FreePace(Pace):
         if not self._recent_s:  # nothing to go by yet
             return max(2 * _SHORTEST_SLEEP_S, running_s / 2) if until > round + 1 else 0.0
         round_s = min(self._recent_s)
-        # The first rounds are slowed by imports and downloads, so few rounds vouch for few more.
+        # The first rounds are slowed by imports and downloads, so after n of them a device sleeps n² + 1 at most.
         rounds = min(until - round, self._closed**2 + 1)
         seconds = 0.9 * (rounds * round_s - min(running_s, round_s))
         return seconds if seconds >= _SHORTEST_SLEEP_S else 0.0

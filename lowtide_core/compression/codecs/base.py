@@ -24,7 +24,7 @@ class Codec(ABC):
 
     @property
     def coarse(self) -> bool:
-        """Whether it is too imprecise for biases and normalisation scales, which then get 8 bits."""
+        """If so, small tensors such as biases skip it and get 8 bits. `Layered` says which are small."""
         return False
 
     @abstractmethod
