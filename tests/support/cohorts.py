@@ -32,6 +32,7 @@ def _outcome(folder):
             amounts[row.round, row.device, row.activity, row.detail, row.boundary, unit] += getattr(row, unit) or 0
     exact = ("status", "ended", "model_sha256", "bytes", "selections", "flagged_rounds", "embodied_grams", "spread")
     outcome = {key: getattr(summary, key) for key in (*exact, "training_saved")} | summary.grams | amounts
+    outcome["wasted"] = summary.wasted.grams
     if wall := summary.wall:
         outcome |= wall.joules_by_device | {"wall": wall.grams, "wall embodied": wall.embodied_grams}
     return outcome | {("round", each.round): each for each in result.rounds}

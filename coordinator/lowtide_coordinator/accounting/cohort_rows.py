@@ -16,16 +16,24 @@ def for_cohort(row: Entry, cohort: int, count: int) -> Entry:
     return replace(_scaled(row, count), device=f"{_PREFIX}{cohort} of {count}")
 
 
+def cohort_of(device: str) -> tuple[int, int] | None:
+    """The cohort and its size, if that is a cohort's row's `device`."""
+    if not device.startswith(_PREFIX):
+        return None
+    cohort, count = map(int, device.split()[1::2])
+    return cohort, count
+
+
 def for_each_device(rows: Iterable[Entry], fleet: Mapping[str, DeviceRecord], cohorts: Cohorts) -> Iterator[Entry]:
     """A cohort only shrinks, so its size in a row tells which devices were still in it."""
     members: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
     for cohort, (name, device) in zip(cohorts.tolist(), fleet.items(), strict=False):
         members[cohort].append((device.left_cohort_of, name))
     for row in rows:
-        if not (members and row.device.startswith(_PREFIX)):
+        if not (members and (found := cohort_of(row.device))):
             yield row
             continue
-        cohort, count = map(int, row.device.split()[1::2])
+        cohort, count = found
         each = _scaled(row, 1 / count)
         for left_at, name in members[cohort]:
             if left_at <= count:

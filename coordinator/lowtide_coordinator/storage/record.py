@@ -211,10 +211,10 @@ class Record:
         return float(self.database.execute("SELECT total(grams) FROM ledger WHERE boundary = 'extra'").fetchone()[0])
 
     def totals_by_round(self, first: int, end: int) -> list[RoundTotals]:
-        """What was spent on a round that never ran, such as probes, counts in the last one that did."""
+        """What was spent on a round that never ran, such as a sleeper's waking, counts in the last one that did."""
         progress = self.progress()
         last = max(0, progress.round - 1) if progress.ended else end
-        rows = self.database.execute(_BY_ROUND, (last, first, end + (last < end)))
+        rows = self.database.execute(_BY_ROUND, (last, first, math.inf if last < end else end))
         found = {round: RoundTotals(training, total, *map(int, sizes)) for round, training, total, *sizes in rows}
         return [found.get(round, RoundTotals()) for round in range(first, end)]
 

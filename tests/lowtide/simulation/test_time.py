@@ -1,5 +1,6 @@
 """Links, speeds, drop-outs, windows, batteries and over-selection. Most runs here train nothing."""
 
+import csv
 import itertools
 import math
 from collections import Counter
@@ -244,3 +245,11 @@ def test_a_trace_that_counts_from_one_loses_no_device(tmp_path):
     summary, _, _ = dry_run(tmp_path / "run", {"fleet.availability": str(trace)})
     assert min(summary.selections.values()) > 0
     assert "The availability trace has 6 device(s), which are dealt in turn to the fleet's 6." in summary.notes
+
+
+def test_the_rounds_hold_the_grams_of_devices_that_wake_long_after_an_early_stop(tmp_path):
+    result = lowtide.replay(None, {"stop.grams": 0.02}, out=tmp_path, train=False)
+    assert max(entry.round for entry in result.ledger()) > result.summary.rounds
+    with (tmp_path / "rounds.csv").open() as file:
+        grams = math.fsum(float(row["grams_total"]) for row in csv.DictReader(file))
+    assert grams == pytest.approx(result.summary.grams["total"])

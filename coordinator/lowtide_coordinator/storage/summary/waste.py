@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from lowtide_coordinator.accounting.cohort_rows import cohort_of
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Record
 
-_BY_DEVICE = "SELECT device, grams FROM ledger WHERE round = ? AND boundary = 'extra' AND activity != 'sleep'"
+_BY_DEVICE = """
+SELECT device, total(grams) FROM ledger
+WHERE round = ? AND boundary = 'extra' AND activity NOT IN ('sleep', 'network') GROUP BY device
+"""
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,14 @@ class Waste:
         by_round = defaultdict[int, set[str]](set)
         for number, name in tasks:
             by_round[number].add(name)
-        grams = (
-            grams or 0.0
-            for number, wasters in by_round.items()
-            for name, grams in record.database.execute(_BY_DEVICE, (number,))
-            if name in wasters
-        )
-        return cls(len(tasks), math.fsum(grams))
+        cohorts, by_name, parts = record.cohorts(), {device.name: device for device in devices}, list[float]()
+        for number, wasters in by_round.items():
+            sizes = defaultdict[int, list[int]](list)  # of each cohort, as the wasters left it
+            for device in map(by_name.__getitem__, wasters) if cohorts is not None else ():
+                sizes[int(cohorts[device.device_index])].append(device.left_cohort_of)
+            for name, grams in record.database.execute(_BY_DEVICE, (number,)):
+                if found := cohort_of(name):
+                    parts.append(grams / found[1] * sum(size <= found[1] for size in sizes[found[0]]))
+                elif name in wasters:
+                    parts.append(grams)
+        return cls(len(tasks), math.fsum(parts))
