@@ -37,8 +37,9 @@ class Waste:
         cohorts, by_name, parts = record.cohorts(), {device.name: device for device in devices}, list[float]()
         for number, wasters in by_round.items():
             sizes = defaultdict[int, list[int]](list)  # of each cohort, as the wasters left it
-            for device in map(by_name.__getitem__, wasters) if cohorts is not None else ():
-                sizes[int(cohorts[device.device_index])].append(device.left_cohort_of)
+            if cohorts is not None:
+                for device in map(by_name.__getitem__, wasters):
+                    sizes[int(cohorts[device.device_index])].append(device.left_cohort_of)
             for name, grams in record.database.execute(_BY_DEVICE, (number,)):
                 if found := cohort_of(name):
                     parts.append(grams / found[1] * sum(size <= found[1] for size in sizes[found[0]]))

@@ -29,7 +29,7 @@ def without_shortcuts() -> Iterator[None]:
 def score_vocabulary_in_blocks(model: Any) -> None:
     """On a CPU, torch's product with a whole vocabulary can take 40% longer than with its blocks in turn."""
     if type(head := model.get_output_embeddings()) is nn.Linear and head.bias is None:
-        head.forward = functools.partial(_scores_in_blocks, head)  # type: ignore[method-assign]
+        head.forward = functools.partial(_scores_in_blocks, head)
 
 
 def _scores_in_blocks(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
