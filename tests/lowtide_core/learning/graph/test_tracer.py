@@ -200,3 +200,10 @@ def test_named_inputs_of_any_dtype_and_fresh_draws_on_each_call():
     assert (first["kept"] == 0).mean() == pytest.approx(0.25, abs=0.05)
     assert first["kept"].max() == pytest.approx(4 / 3)
     assert not np.array_equal(first["kept"], second["kept"])
+
+
+def test_a_layer_that_is_used_twice_keeps_its_own_parameters():
+    shared = nn.Linear(2, 2)
+    weight = shared.weight
+    trace_step(nn.Sequential(shared, nn.Tanh(), shared), torch.randn(3, 2))
+    assert shared.weight is weight

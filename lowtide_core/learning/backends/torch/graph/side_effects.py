@@ -33,8 +33,9 @@ class State:
                     raise Unsupported(f"has a hook on the gradient of {name}, which a graph would not call")
                 if parameter.requires_grad:
                     self._trainable[_memory(parameter)] = name
-        tables = ((name, table) for name, each in modules.items() for table in (vars(each), each._buffers))
-        self._saved = [(name, table, dict(table)) for name, table in tables]
+        # `functional_call` leaves its own tensors in a module that is registered under two names.
+        tables = {name: (vars(each), each._parameters, each._buffers) for name, each in modules.items()}
+        self._saved = [(name, table, dict(table)) for name in tables for table in tables[name]]
         self._checksums = self._read()
 
     def check(self, constants: Sequence[torch.Tensor] = ()) -> None:
