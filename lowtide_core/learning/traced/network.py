@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide_core.data.examples import Inputs
+from lowtide_core.data.examples import Input, Inputs
+from lowtide_core.errors import require
 from lowtide_core.learning.backends.numpy.arrays import NumpyOps
 from lowtide_core.learning.graph import Program
 from lowtide_core.learning.settings import TaskConfig, Training, own_name
@@ -52,7 +53,7 @@ class GraphNetwork(Network):
 
     def feed(self, inputs: Inputs, starts: list[int]) -> Sequence[Tensors]:
         named, taken = inputs if isinstance(inputs, dict) else {"": inputs}, self.dimensions.inputs
-        columns = [self.ops.split(converted(self.ops, named[each.name], each.dtype), starts) for each in taken]
+        columns = [self.ops.split(self._converted(named[each.name], each), starts) for each in taken]
         names = [f"{INPUT}/{each.name}" for each in taken]
         return [dict(zip(names, batch, strict=True)) for batch in zip(*columns, strict=True)]
 
@@ -113,6 +114,20 @@ class GraphNetwork(Network):
         if self._spec.buffers:
             self._state |= {name: value for name, value in outputs.items() if name.startswith(f"{BUFFER}/")}
         return [outputs.pop(f"{GRADIENT}/{name}", None) for name in self._parameters]
+
+    def _converted(self, stored: NDArray[Any], taken: Input) -> NDArray[Any]:
+        """A graph takes one type, which this device's data may not have. No id or fraction is rounded to fit it."""
+        is_float = stored.dtype.kind == "f"
+        if "float" in taken.dtype and (is_float or not self.dimensions.ids):
+            scaled: NDArray[Any] = converted(self.ops, stored, taken.dtype)
+            return scaled
+        values = stored.astype(taken.dtype)
+        require(
+            stored.dtype == values.dtype or np.array_equal(values, stored),
+            f"The run's model takes {taken.name or 'its input'} as {taken.dtype}, which would change this device's "
+            f"{stored.dtype} values. Store the data in one type everywhere, or set its dtype in data.inputs.",
+        )
+        return values
 
     def _call(self, request: GraphRequest, batch: Tensors) -> Tensors:
         if (program := self._programs.get(request)) is None:

@@ -25,6 +25,7 @@ class Dimensions:
     output_shape: tuple[int, ...]  # of one sample
     macs: int  # in one sample's forward pass
     has_statistics: bool  # such as BatchNorm's
+    ids: bool = False  # whether the model looks up values of a lone array, which are then never scaled
 
     def __post_init__(self) -> None:
         lengths = [self.macs, *self.output_shape, *(length for each in self.inputs for length in each.shape)]

@@ -56,6 +56,31 @@ def test_a_model_that_squeezes_its_outputs_trains_on_a_last_batch_of_one(shelf, 
     assert furthest(expected, found) < 1e-6
 
 
+def rows_of_ids(path, dtype, fraction=0):
+    rng = np.random.default_rng(0)
+    np.savez(path, x=(rng.integers(1, 4, (40, 2)) + fraction).astype(dtype), y=rng.integers(2, size=40))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fraction"),
+    [("Tabular", "float32", [0, 0.7]), ("Tabular", "uint8", 0), ("Padded", "int64", 0), ("FromOne", "int64", 0)],
+)
+def test_a_graph_gets_ids_and_the_numbers_beside_them_as_the_module_does(shelf, own, tmp_path, name, dtype, fraction):
+    model, data = f"{own}:{name}", rows_of_ids(tmp_path / "rows.npz", dtype, fraction)
+    settings = {"rounds": 1, "model.name": model, "data.dataset": data}
+    models = [trained(shelf(settings, *[each] * 2))[0] for each in (device("numpy"), device(model=model))]
+    assert furthest(*models) < 1e-6
+
+
+def test_a_device_does_not_round_its_data_to_the_type_of_the_coordinators(shelf, own, tmp_path):
+    whole, floats = rows_of_ids(tmp_path / "a.npz", "int64"), rows_of_ids(tmp_path / "b.npz", "float32", [0, 0.7])
+    settings = {"rounds": 1, "model.name": f"{own}:Tabular", "data.dataset": whole, "data.partition": "local"}
+    world = shelf(settings, device("numpy", data=whole), device("numpy", data=floats)).start().run()
+    refusals = [notice for notice in world.notices if "would change this device's float32 values" in notice]
+    assert "device-1" in "".join(refusals) and "device-0" not in "".join(refusals)
+
+
 def test_an_agent_starts_without_importing_what_few_runs_need():
     script = "import sys, device_agent.runtime.service; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

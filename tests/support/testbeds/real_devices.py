@@ -93,6 +93,29 @@ def squeezing(shape, classes):
     return linear(shape, classes).append(Squeeze())
 
 
+class Tabular(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.category, self.scores = nn.Embedding(4, 2), nn.Linear(shape[0] + 1, classes)
+
+    def forward(self, x):
+        return self.scores(torch.cat([self.category(x[:, 0].long()), x[:, 1:]], 1))
+
+
+class Padded(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.scores = nn.Embedding(4, classes)
+
+    def forward(self, x):
+        return (self.scores(x) * (x > 0)[..., None]).sum(1) / (x > 0).sum(1, keepdim=True)
+
+
+class FromOne(Padded):
+    def forward(self, x):
+        return self.scores(x - 1).sum(1)
+
+
 class Gate(nn.Module):
     def forward(self, x):
         if x.sum() > 0:

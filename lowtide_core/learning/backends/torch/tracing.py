@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from lowtide_core import seeds
 from lowtide_core.data.examples import Input
 from lowtide_core.errors import require
-from lowtide_core.learning.backends.torch.feed import logits_of, positional_and_named
+from lowtide_core.learning.backends.torch.feed import call, logits_of, positional_and_named
 from lowtide_core.learning.backends.torch.graph.tracer import Untraceable, trace
 from lowtide_core.learning.backends.torch.model import TorchModel, clean_model, exclusive
 from lowtide_core.learning.backends.torch.module import HALF, TorchModule
+from lowtide_core.learning.backends.torch.operations import disposable_copy
 from lowtide_core.learning.backends.torch.pretrained.module import computing_padding
 from lowtide_core.learning.backends.torch.split.cut_points import find_cuts, halves
 from lowtide_core.learning.backends.torch.trainer import ModuleNetwork, q_losses
@@ -58,7 +59,8 @@ class _Tracer:
         self._model, self._config, self._request, self._rng = model, config, request, np.random.default_rng(0)
         network = ModuleNetwork(model, config)
         self._loss = network.loss
-        self.dimensions = replace(network.dimensions, inputs=tuple(map(self._as_converted, model.feed.inputs)))
+        inputs = tuple(map(self._as_converted, model.feed.inputs))
+        self.dimensions = replace(network.dimensions, inputs=inputs, ids=model.feed.ids)
 
     def graph(self) -> Graph:
         kind, dimensions = self._request.kind, self.dimensions
@@ -179,19 +181,32 @@ class _Tracer:
         return replace(self._loss, scale=(given[requests.MEAN], given[requests.STD]) if self._request.scaled else None)
 
     def _as_converted(self, each: Input) -> Input:
-        """A lone input's type is only a default where the coordinator has no data."""
+        """Without `data.inputs`, a lone array may hold floats beside its ids, unless the model fails on floats."""
         feed = self._model.feed
-        is_ids = feed.ids and not self._config.data.inputs
-        return replace(each, dtype=feed.type_of(each, np.dtype("int64" if is_ids else each.dtype)))
+        is_whole = feed.needs_ids and not self._config.data.inputs
+        return replace(each, dtype=feed.type_of(each, np.dtype("int64" if is_whole else each.dtype)))
 
     def _inputs(self, count: int) -> Tensors:
         """Named whole numbers are 1, which serves as a token, a mask and a length."""
 
         def example(each: Input) -> NDArray[Any]:
-            shape, is_float = (count, *each.shape), "float" in each.dtype
-            return self._rng.random(shape) if is_float else self._rng.integers(bool(each.name), 2, shape)
+            shape = (count, *each.shape)
+            if each.name or not self.dimensions.ids:
+                return self._rng.random(shape) if "float" in each.dtype else np.ones(shape)
+            # The check varies floats by a fifth, and `long()` must still give the same two ids.
+            return self._lowest_id() + self._rng.integers(2, size=shape) + 0.4 * ("float" in each.dtype)
 
         return {each.name: example(each).astype(each.dtype) for each in self.dimensions.inputs}
+
+    @torch.no_grad()
+    def _lowest_id(self) -> int:
+        """1 if the model has an id above that. Ids may count from 1, or 0 may be padding, of which no row is full."""
+        module = disposable_copy(self._model.module).eval()
+        try:
+            call(module, self._model.feed.blank(2, id=2))
+        except Exception:  # a user's model may fail in any way
+            return 0
+        return 1
 
     @torch.no_grad()
     def _outputs(self, count: int) -> NDArray[Any]:
