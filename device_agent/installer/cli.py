@@ -155,8 +155,7 @@ def _install(
         settings = environment.check("join", path, staged, place, target.user, *folders)
     _check_torch(environment, options.torch or settings["backend"] == "torch", options.torch_from)
     if packages := [*settings["packages"], *options.extras]:
-        say(f"Installing {', '.join(packages)}.")
-        environment.pip("install", "--prefer-binary", *packages)
+        environment.add_packages(packages)
 
     os.sync()  # so that a power cut cannot leave the launcher pointing at files that were never written
     for new in [*staged.glob("files/*/*"), *staged.glob("device.join")]:

@@ -49,14 +49,22 @@ class Environment:
         if is_whole and self._run_checks("numpy", stderr=subprocess.DEVNULL).returncode == 0:
             return
         say("Installing the agent's packages.")
-        self._changes.remove(self.release)
+        wanted = source.requirements(without=list(filter(_is_in_base_python, self.system.provides)))
+        self._changes.remove(self.release)  # `reinstall.sh` runs from it, so none of its files can be read from here on
         (self.release / RELEASE_MARK).mkdir(parents=True)
-        self._install_requirements()
+        self._install_requirements(wanted)
         for name, content in self._files.items():
             (self.release / name).parent.mkdir(parents=True, exist_ok=True)
             (self.release / name).write_bytes(content)
         # The service cannot write bytecode. Other packages get theirs as the checks import them.
         run(self.python, "-m", "compileall", "-q", *(self.release / name for name in source.PACKAGES))
+        self.check("numpy")
+
+    def add_packages(self, packages: Sequence[str]) -> None:
+        """pip may replace the agent's requirements to suit them, but only by versions that the agent works with."""
+        say(f"Installing {', '.join(packages)}.")
+        limits = self.release / RELEASE_MARK / source.REQUIREMENTS
+        self.pip("install", "--prefer-binary", "--constraint", limits, *packages)
         self.check("numpy")
 
     def install_torch(self, requirement: str | None) -> None:
@@ -82,7 +90,7 @@ class Environment:
         try:
             run(self.python, "-P", *pip, "--quiet", "--disable-pip-version-check", *arguments, env=variables)
         except Failed:
-            raise Failed("pip has failed, and says why above. It needs a way to PyPI, or to a mirror.") from None
+            raise Failed("pip has failed, and says why above. To download, it needs PyPI or a mirror.") from None
 
     def check(self, *arguments: object) -> Any:
         """The answer of one of `checks`, run by the new release. If that refuses, it has said why, and this exits."""
@@ -128,8 +136,7 @@ class Environment:
                 self._changes.remove(path)
         run(BASE_PYTHON, "-m", "venv", "--without-pip", *options, folder.path)
 
-    def _install_requirements(self) -> None:
-        wanted = source.requirements(without=list(filter(_is_in_base_python, self.system.provides)))
+    def _install_requirements(self, wanted: Sequence[str]) -> None:
         if not self._is_venv:
             self.pip("install", "--prefer-binary", *wanted, MSGPACK_PUREPYTHON="1")
             return

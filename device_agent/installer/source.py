@@ -16,12 +16,13 @@ _FOR_USERS_CODE = {  # all that `import lowtide` needs in a workload, an algorit
         *("selection/__init__.py", "selection/base.py"),
     ),
 }
+REQUIREMENTS = "agent-requirements.txt"
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "lowtide_deploy" if (ROOT / "lowtide_deploy" / "systemd").is_dir() else ROOT / "deploy"
 
 
 def requirements(without: Collection[str] = ()) -> list[str]:
-    _comment, *lines = (DEPLOY / "agent-requirements.txt").read_text().splitlines()
+    _comment, *lines = (DEPLOY / REQUIREMENTS).read_text().splitlines()
     return [line for line in lines if re.split("[<>=]", line)[0] not in without]
 
 
@@ -37,7 +38,7 @@ def agent_files() -> dict[str, bytes]:
     }
     for name, parts in _FOR_USERS_CODE.items():
         paths |= {f"{name}/{part}": package_folder(name) / part for part in parts}
-    for name in ("agent-requirements.txt", "LICENSE", "NOTICE"):
+    for name in (REQUIREMENTS, "LICENSE", "NOTICE"):
         paths[f"lowtide_deploy/{name}"] = DEPLOY / name if (DEPLOY / name).exists() else ROOT / name
     # With this, pip never looks for a package named lowtide on an index when a plug-in depends on it.
     metadata = f"Metadata-Version: 2.1\nName: lowtide\nVersion: {__version__}\n"

@@ -73,6 +73,16 @@ def with_version(installer, folder, version):
     return PYTHON, path
 
 
+def write_wheel(folder, name, version, code):
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        info = f"{name}-{version}.dist-info"
+        wheel.writestr(f"{name}/__init__.py", code)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
+
+
 def test_one_file_installs_and_upgrades_and_a_failed_upgrade_changes_nothing(device, tmp_path):
     (tmp_path / "lab/photos").mkdir(parents=True)
     (tmp_path / "lab/photos/1.png").write_text("a cat")
@@ -105,6 +115,18 @@ def test_one_file_installs_and_upgrades_and_a_failed_upgrade_changes_nothing(dev
     assert left == {folder / "device.join", folder / "files/data/photos/1.png", paper}
 
 
+def test_an_added_package_cannot_break_the_agent_and_reinstalling_repairs_one_that_is_broken(device, tmp_path):
+    folder = tmp_path / "agent"
+    device(PYTHON, "-", "--folder", folder, input=build_installer())
+    old = write_wheel(tmp_path, "typer", "0.3", "")
+    assert "conflict" in device(folder / "reinstall.sh", "--with", old, status=1)
+    device(folder / "bin/lowtide", "--version")
+
+    next(folder.glob("releases/*/numpy/__init__.py")).write_text("raise ImportError")
+    device(folder / "reinstall.sh")
+    device(folder / "bin/lowtide", "profile", "list")
+
+
 def test_the_released_script_replaces_a_torch_that_kills_the_process(device, tmp_path, wheels):
     device(PYTHON, "-m", "venv", "--without-pip", "agent")
     (site,) = tmp_path.glob("agent/lib/*/site-packages")
@@ -112,11 +134,7 @@ def test_the_released_script_replaces_a_torch_that_kills_the_process(device, tmp
     for name, code in {"torch": f"import os; os.kill(os.getpid(), {signal.SIGILL:d})", **released}.items():
         (site / name).mkdir()
         (site / name / "__init__.py").write_text(code)
-    with zipfile.ZipFile(wheels / "torch-2.9.1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("torch/__init__.py", TORCH)
-        wheel.writestr("torch-2.9.1.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 2.9.1\n")
-        wheel.writestr("torch-2.9.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("torch-2.9.1.dist-info/RECORD", "")
+    write_wheel(wheels, "torch", "2.9.1", TORCH)
     said = device(ROOT / "deploy/install-agent.sh", "agent")
     assert "illegal instruction" in said and "step on torch 2.9.1 works" in said
     assert (site / "pip").is_dir()  # the upgraded one
