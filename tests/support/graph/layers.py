@@ -158,6 +158,7 @@ LAYERS = {
     "assignments": (LINES, lambda: Apply(_assignments)),
     "statistics": (LINES, lambda: Apply(lambda x: x.std(1) + x.var(1, False) * x.logsumexp(1) + x.cumsum(2).mean(1))),
     "extremes": (LINES, lambda: Apply(lambda x: x.max(1)[0] * x.amin(1) + x.topk(2, 1)[0].sum(1) + x.max() + x.min())),
+    "medians": (LINES, lambda: Apply(lambda x: x.median(1)[0] * x.kthvalue(3, 1)[0] + x.median())),
     "products": (ROWS, lambda: Apply(lambda x: torch.einsum("ab,cb->ac", x, x) @ (x @ x[0]) + x[1] @ x[2])),
     "distances": (ROWS, lambda: Apply(lambda x: F.normalize(x) * F.cosine_similarity(x, x.flip(0))[:, None])),
     "pairwise distances": (ROWS, lambda: Apply(lambda x: torch.cdist(x, x[:2]) + torch.cdist(x, x[2:4].cos(), 1))),
@@ -185,6 +186,7 @@ LOSSES = {
     "binary logits": lambda s, y: F.binary_cross_entropy_with_logits(s, F.one_hot(y, 6).float(), pos_weight=_WEIGHTS),
     "divergence": lambda s, y: F.kl_div(s.log_softmax(1), s.detach().flip(0).softmax(1), reduction="batchmean"),
     "poisson": lambda s, y: F.poisson_nll_loss(s[:, 0], y.float()),
+    "gaussian": lambda s, y: nn.GaussianNLLLoss()(s[:, 0], y / 3, s[:, 1].exp()),
     "triplets": lambda s, y: F.triplet_margin_loss(s, s.flip(0), s.roll(1, 0)),
 }
 

@@ -73,6 +73,7 @@ def plain_operators() -> Iterator[None]:
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, hint=None, size=None: bool(hint)),
         mock.patch.object(torch.distributions.Distribution, "_validate_args", new=False),
         mock.patch.object(_BatchNorm, "forward", _batch_norm),
+        mock.patch.object(nn.functional, "gaussian_nll_loss", _gaussian_nll_loss),
         sdpa_kernel(SDPBackend.MATH),
         contextlib.ExitStack() as restore,
     ):
@@ -91,6 +92,12 @@ def _batch_norm(layer: Any, x: torch.Tensor, usual: Callable[..., torch.Tensor] 
     layer.running_mean.add_((mean - layer.running_mean) / batches)
     layer.running_var.add_((variance - layer.running_var) / batches)
     return normalised
+
+
+def _gaussian_nll_loss(*given: Any, usual: Callable[..., Any] = nn.functional.gaussian_nll_loss, **named: Any) -> Any:
+    """Torch reads the variances, only to raise if one is negative. Without that check, `eps` takes its place."""
+    with mock.patch.object(torch, "any", return_value=False):
+        return usual(*given, **named)
 
 
 @contextlib.contextmanager

@@ -67,6 +67,17 @@ def _topk(call: Call, x: Value, k: int, dim: int = -1, largest: bool = True, sor
     return [each.slice(dim % x.rank, 0, k) for each in _sort(call, x, dim, largest)]
 
 
+def _kthvalue(call: Call, x: Value, k: int, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    return [each.slice(dim % x.rank, k - 1, k) for each in _sort(call, x, dim)]
+
+
+def _median(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> object:
+    """The lower of two middle values, as in torch."""
+    if dim is None:
+        return _kthvalue(call, x.reshape([-1]), (x.type.size + 1) // 2)[0]
+    return _kthvalue(call, x, (x.shape[dim] + 1) // 2, dim)
+
+
 def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     product = a.apply("mm", b) * alpha
     return product + bias * beta if beta else product
@@ -87,6 +98,8 @@ LOWERINGS: dict[str, Lowering] = {
     "_log_softmax": lambda call, x, dim, _: _along("_log_softmax", x, dim),
     "sort": _sort,
     "topk": _topk,
+    "kthvalue": _kthvalue,
+    "median": _median,
     "mm": lambda call, a, b: a.apply("mm", b),
     "bmm": lambda call, a, b: a.apply("bmm", b),
     "addmm": _addmm,
