@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from lowtide_core import seeds
 from lowtide_core.data.examples import Input
 from lowtide_core.errors import require
-from lowtide_core.learning.backends.torch.feed import call, logits_of, positional_and_named
+from lowtide_core.learning.backends.torch.feed import logits_of, positional_and_named
 from lowtide_core.learning.backends.torch.graph.tracer import Untraceable, trace
 from lowtide_core.learning.backends.torch.model import TorchModel, clean_model, exclusive
 from lowtide_core.learning.backends.torch.module import HALF, TorchModule
-from lowtide_core.learning.backends.torch.operations import disposable_copy
 from lowtide_core.learning.backends.torch.pretrained.module import computing_padding
 from lowtide_core.learning.backends.torch.split.cut_points import find_cuts, halves
 from lowtide_core.learning.backends.torch.trainer import ModuleNetwork, q_losses
@@ -61,6 +60,8 @@ class _Tracer:
         self._loss = network.loss
         inputs = tuple(map(self._as_converted, model.feed.inputs))
         self.dimensions = replace(network.dimensions, inputs=inputs, ids=model.feed.ids)
+        # Ids may count from 1, and a row of 0s may be all padding, so examples have 1 and 2 where the model has both.
+        self._lowest_id = int(model.feed.ids and _has_id(model, 2))
 
     def graph(self) -> Graph:
         kind, dimensions = self._request.kind, self.dimensions
@@ -194,19 +195,9 @@ class _Tracer:
             if each.name or not self.dimensions.ids:
                 return self._rng.random(shape) if "float" in each.dtype else np.ones(shape)
             # The check varies floats by a fifth, and `long()` must still give the same two ids.
-            return self._lowest_id() + self._rng.integers(2, size=shape) + 0.4 * ("float" in each.dtype)
+            return self._lowest_id + self._rng.integers(2, size=shape) + 0.4 * ("float" in each.dtype)
 
         return {each.name: example(each).astype(each.dtype) for each in self.dimensions.inputs}
-
-    @torch.no_grad()
-    def _lowest_id(self) -> int:
-        """1 if the model has an id above that. Ids may count from 1, or 0 may be padding, of which no row is full."""
-        module = disposable_copy(self._model.module).eval()
-        try:
-            call(module, self._model.feed.blank(2, id=2))
-        except Exception:  # a user's model may fail in any way
-            return 0
-        return 1
 
     @torch.no_grad()
     def _outputs(self, count: int) -> NDArray[Any]:
@@ -225,6 +216,16 @@ class _Tracer:
             statistics = {requests.MEAN: np.array(scale.mean, float), requests.STD: np.array(scale.std, float)}
         labels = {LABELS: self._rng.uniform(0.1, 0.8, (count, model.classes)).astype(np.float32)}
         return labels | statistics if self._request.scaled else labels
+
+
+@torch.no_grad()
+def _has_id(model: TorchModel, id: int) -> bool:
+    model.module.eval()
+    try:
+        model.scores(model.feed.blank(2, id))
+    except Exception:  # a user's model may fail in any way
+        return False
+    return True
 
 
 def _frozen(module: nn.Module) -> Tensors:

@@ -34,7 +34,9 @@ class State:
                 if parameter.requires_grad:
                     self._trainable[_memory(parameter)] = name
         # `functional_call` leaves its own tensors in a module that is registered under two names.
-        tables = {name: (vars(each), each._parameters, each._buffers) for name, each in modules.items()}
+        tables: dict[str, list[dict[str, Any]]] = {
+            name: [vars(each), each._parameters, each._buffers] for name, each in modules.items()
+        }
         self._saved = [(name, table, dict(table)) for name in tables for table in tables[name]]
         self._checksums = self._read()
 
