@@ -104,7 +104,8 @@ def try_backend(name: str, system: System) -> Finding:
         return Finding(name, "works", version)
     if find_spec(name):
         return Finding(name, "failing", f"{problem}. {_cure(name, system, '--force-reinstall')}")
-    return Finding(name, "absent", f"Only runs whose own code imports it need it. {_cure(name, system)}")
+    need = "Most runs do without it, but not a model that cannot be traced, or code that imports it."
+    return Finding(name, "absent", f"{need} {_cure(name, system)}")
 
 
 def _cure(backend: str, system: System, *pip_options: str) -> str:
