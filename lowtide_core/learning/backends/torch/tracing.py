@@ -58,7 +58,10 @@ class _Tracer:
         self._model, self._config, self._request, self._rng = model, config, request, np.random.default_rng(0)
         network = ModuleNetwork(model, config)
         self._loss = network.loss
-        self.dimensions = replace(network.dimensions, inputs=tuple(map(self._as_converted, model.feed.inputs)))
+        inputs = tuple(map(self._as_converted, model.feed.inputs))
+        self.dimensions = replace(network.dimensions, inputs=inputs, ids=model.feed.ids)
+        # Ids may count from 1, and a row of 0s may be all padding, so examples have 1 and 2 where the model has both.
+        self._lowest_id = int(model.feed.ids and _has_id(model, 2))
 
     def graph(self) -> Graph:
         kind, dimensions = self._request.kind, self.dimensions
@@ -179,17 +182,20 @@ class _Tracer:
         return replace(self._loss, scale=(given[requests.MEAN], given[requests.STD]) if self._request.scaled else None)
 
     def _as_converted(self, each: Input) -> Input:
-        """A lone input's type is only a default where the coordinator has no data."""
+        """Without `data.inputs`, a lone array may hold floats beside its ids, unless the model fails on floats."""
         feed = self._model.feed
-        is_ids = feed.ids and not self._config.data.inputs
-        return replace(each, dtype=feed.type_of(each, np.dtype("int64" if is_ids else each.dtype)))
+        is_whole = feed.needs_ids and not self._config.data.inputs
+        return replace(each, dtype=feed.type_of(each, np.dtype("int64" if is_whole else each.dtype)))
 
     def _inputs(self, count: int) -> Tensors:
         """Named whole numbers are 1, which serves as a token, a mask and a length."""
 
         def example(each: Input) -> NDArray[Any]:
-            shape, is_float = (count, *each.shape), "float" in each.dtype
-            return self._rng.random(shape) if is_float else self._rng.integers(bool(each.name), 2, shape)
+            shape = (count, *each.shape)
+            if each.name or not self.dimensions.ids:
+                return self._rng.random(shape) if "float" in each.dtype else np.ones(shape)
+            # The check varies floats by a fifth, and `long()` must still give the same two ids.
+            return self._lowest_id + self._rng.integers(2, size=shape) + 0.4 * ("float" in each.dtype)
 
         return {each.name: example(each).astype(each.dtype) for each in self.dimensions.inputs}
 
@@ -210,6 +216,16 @@ class _Tracer:
             statistics = {requests.MEAN: np.array(scale.mean, float), requests.STD: np.array(scale.std, float)}
         labels = {LABELS: self._rng.uniform(0.1, 0.8, (count, model.classes)).astype(np.float32)}
         return labels | statistics if self._request.scaled else labels
+
+
+@torch.no_grad()
+def _has_id(model: TorchModel, id: int) -> bool:
+    model.module.eval()
+    try:
+        model.scores(model.feed.blank(2, id))
+    except Exception:  # a user's model may fail in any way
+        return False
+    return True
 
 
 def _frozen(module: nn.Module) -> Tensors:
