@@ -171,10 +171,26 @@ class Selector:
             if sum(device.problem != REVOKED for device in devices) < needed:
                 raise Failed(f"A round needs {needed} devices, and too many of the run's have been revoked.")
             self._machine.notify(f"Waiting for devices: {active} are present, and a round needs {needed}.")
-            absent = [device.device_index for device in self._registry.absent()]
-            absent = [index for index in absent if devices[index].problem != REVOKED]
-            yield from manager.wait_for(
-                absent, lambda device: device.active or device.problem == REVOKED, math.inf, spare=len(absent) - 1
+            yield from self._wait_for_an_absent_device(needed)
+
+    def _wait_for_an_absent_device(self, needed: int) -> Coroutine[None]:
+        """Until one comes or refuses. If too many have refused, their owners have `timing.join` to mend the cause."""
+        absent = {d.device_index: d.problem for d in self._registry.absent() if d.problem != REVOKED}
+        refusing = [device for device in self._devices if device.problem]
+        too_few = len(self._devices) - len(refusing) < needed
+        wait_s = parse_duration(self._resolved.experiment.timing.join) if too_few else math.inf
+
+        def has_changed(device: DeviceRecord) -> bool:
+            return (
+                device.active or device.problem == REVOKED or bool(device.problem) > bool(absent[device.device_index])
+            )
+
+        deadline = self._machine.port.now + wait_s
+        unchanged = yield from self._manager.wait_for(absent, has_changed, deadline, spare=len(absent) - 1)
+        if too_few and len(unchanged) == len(absent):
+            raise Failed(
+                f"A round needs {needed} devices, and {len(refusing)} of the {len(self._devices)} cannot take part. "
+                f"{refusing[0].name}: {refusing[0].problem}"
             )
 
     def _free(self) -> NDArray[np.bool_]:

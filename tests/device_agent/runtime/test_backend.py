@@ -8,7 +8,7 @@ import pytest
 from device_agent.profiling.graphs import DEFAULT_GRAPHS, SavedGraphs
 from lowtide_coordinator.storage.summary import summarise
 from lowtide_core.data.examples import Input
-from lowtide_core.errors import Refused
+from lowtide_core.errors import Failed, Refused
 from lowtide_core.learning.backends.memory import FreeMemory
 from lowtide_core.learning.traced.graphs import Graphs
 from lowtide_core.learning.traced.requests import GRAPH, GraphRequest
@@ -200,3 +200,10 @@ def test_a_graph_that_does_not_fit_the_model_is_refused():
         saved.graphs.adding({step: dict(saved.graphs.packed)[step]}, wider)
     with pytest.raises(Refused, match="type that no graph has"):
         Graphs("numpy", replace(saved.graphs.dimensions, inputs=(Input("", (784,), "U99999999"),)))
+
+
+def test_a_run_that_too_many_devices_have_refused_fails_with_their_reason(tmp_path):
+    experiment = tiny({"selection.strategy": "round-robin", "selection.per_round": 2, "timing.quorum": 1})
+    world = RealDevices(tmp_path, experiment, device(), device("numpy", broken="numpy"))
+    with pytest.raises(Failed, match=r"needs 2 devices, and 1 of the 2 cannot take part\. device-1: .*numpy dies here"):
+        world.start().run()
