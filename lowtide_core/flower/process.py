@@ -28,6 +28,7 @@ _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _FIXED = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "PYTHONUNBUFFERED": "1"}
 _FIXED["PYTHONHASHSEED"] = "0"  # or sets of strings would be in another order when the ServerApp is run again
 _LOOK_S = 0.1
+_EXIT_S = 10.0  # for a ServerApp that has ended to finish writing its files
 # Flower's serialisation copies a message a dozen times, and glibc would fault each copy's pages in anew.
 _KEEP_FREED_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _HALVES = {"server": "ServerApp", "client": "ClientApp"}
@@ -117,6 +118,7 @@ class AppProcess:
         finally:
             answered.set()
         if header["kind"] == FAILED:
+            self.let_exit()
             self.close()
             self.left = dict(zip(header["names"], blobs, strict=True))
             raise Failed(printable(str(header["text"])))
@@ -129,6 +131,14 @@ class AppProcess:
                 os.killpg(self._pid, signal.SIGKILL)
             elif self._process is not None:
                 self._process.kill()
+
+    def let_exit(self) -> None:
+        """Waits briefly for a process that is ending by itself, and then kills whatever it has started."""
+        if self._process is not None and self._process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+                self._process.wait(_EXIT_S)
+                if sys.platform != "win32":
+                    os.killpg(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._process is not None and self._process.returncode is None:

@@ -91,3 +91,11 @@ def run_app(app, out, settings=None, run=lowtide.replay, **options):
 
 def log_of(result):
     return (result.folder / "app.log").read_text()
+
+
+def is_alive(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:  # noqa: PTH123
+            return file.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

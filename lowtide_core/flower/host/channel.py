@@ -12,6 +12,8 @@ from typing import IO, Any
 LOADED, FAILED, REPLY = "loaded", "failed", "reply"
 NODES, EXCHANGE, END_ROUND, DONE = "nodes", "exchange", "end round", "done"
 
+STOP = "stop"  # a key of the answer to a request that comes after the run's end
+
 # Where a metric comes from. The server may also evaluate the initial model.
 SERVER, CLIENTS, TRAINING, INITIAL = "server", "clients", "training", "initial"
 

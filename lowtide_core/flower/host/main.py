@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -26,5 +27,8 @@ def main() -> None:
         pass
     except BaseException as error:
         report_failure(channel, error, setup["folder"], {})
+    else:  # Python's own exit joins the app's threads, calls its atexit functions and flushes its files
+        gc.unfreeze()
+        return
     sys.stdout.flush()
     forking.end_process()

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from .channel import DONE, END_ROUND, EXCHANGE, NODES, Channel, is_training
+from .channel import DONE, END_ROUND, EXCHANGE, NODES, STOP, Channel, is_training
+from .forking import end_process
 from .results import Results
 
 _BEFORE_ROUNDS = {"get_parameters", "get_properties"}  # the types of message that are no round's work
+
+
+class Stopped(BaseException):
+    """The run has ended before the app. This unwinds it, so that it closes its files."""
 
 
 class Rounds:
@@ -63,9 +69,9 @@ class Rounds:
         return list(zip(answer["errors"], contents))
 
     def end(self, kind: str = DONE) -> None:
-        """Of the app or of a round. Lowtide answers only if there is to be another round."""
+        """Of the app or of a round. Lowtide answers only the latter."""
         model = self.results.model()
-        self._request({"kind": kind, "metrics": self.results.new_metrics(), "names": list(model)}, [*model.values()])
+        self._send({"kind": kind, "metrics": self.results.new_metrics(), "names": list(model)}, [*model.values()])
 
     def _next(self) -> None:
         self._types, self._group, self._configuring = set(), "", None
@@ -73,11 +79,23 @@ class Rounds:
             self._is_over = True
             return
         self.end(END_ROUND)
+        self._receive()
         self._number += 1
         self.wait_for_nodes(0)
 
     def _request(self, header: dict[str, Any], blobs: Sequence[bytes] = ()) -> tuple[dict[str, Any], list[bytes]]:
+        self._send(header, blobs)
+        return self._receive()
+
+    def _send(self, header: dict[str, Any], blobs: Sequence[bytes] = ()) -> None:
         sys.stdout.flush()
         before, self._cpu_s = self._cpu_s, time.process_time()
         self._channel.send(header | {"round": self._number, "cpu_s": self._cpu_s - before}, blobs)
-        return self._channel.receive()
+
+    def _receive(self) -> tuple[dict[str, Any], list[bytes]]:
+        answer, blobs = self._channel.receive()
+        if STOP not in answer:
+            return answer, blobs
+        if threading.current_thread() is not threading.main_thread():
+            end_process()  # the older Server would take an exception for a client's failure, and carry on
+        raise Stopped

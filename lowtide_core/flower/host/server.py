@@ -18,7 +18,7 @@ def serve(channel: Channel, setup: dict[str, Any]) -> None:
 
     from .grid import LowtideGrid
     from .results import Results
-    from .rounds import Rounds
+    from .rounds import Rounds, Stopped
     from .sampling import adapt_flower
 
     rounds = Rounds(channel, Results(), setup["rounds"], setup["selects"])
@@ -29,10 +29,12 @@ def serve(channel: Channel, setup: dict[str, Any]) -> None:
         forking.start_fork_server(setup["fork_server"], channel, lambda: load_client(setup))
     forking.end_on_hang_up(channel)
     channel.send({"kind": LOADED, "version": version, "pid": os.getpid()})
-    rounds.begin()
     try:
+        rounds.begin()
         app(grid, Context(RUN_ID, SERVER_NODE_ID, {}, RecordDict(), dict(setup["config"])))
         grid.deliver()
+    except Stopped:
+        return
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code:
             report_failure(channel, error, setup["folder"], rounds.results.model())

@@ -1,5 +1,6 @@
 """Flower apps in replays and in `lowtide run`."""
 
+import contextlib
 import json
 from collections import Counter
 
@@ -9,7 +10,8 @@ import pytest
 import lowtide
 from lowtide_core.errors import Failed, Refused
 from tests.support import read_csv
-from tests.support.flower import EXAMPLES, log_of, python, run_app, write_app
+from tests.support.flower import EXAMPLES, is_alive, log_of, python, run_app, write_app
+from tests.support.testbeds.lan import eventually
 
 BOTH = pytest.mark.parametrize("run", [lowtide.replay, lowtide.run], ids=["replay", "run"])
 CHOSEN = {"fleet.devices": 12, "rounds": 12, "selection.strategy": "ca-fcs", "selection.per_round": 3}
@@ -196,3 +198,31 @@ def test_a_comparison_takes_an_apps_folder(tmp_path):
     vary = {"selection.strategy": ["app", "ca-fcs"]}
     comparison = lowtide.compare(EXAMPLES / "numpy", settings, vary=vary, out=tmp_path, report=True)
     assert not comparison.failed and len(comparison.rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "settings", "rounds"),
+    [("", {}, "0123"), ("", {"stop.loss": 1}, "01"), ("1 / 0", {}, "0123")],
+    ids=["it returns", "a target stops it", "it raises"],
+)
+def test_files_that_the_server_has_not_closed_are_whole_however_it_ends(tmp_path, ending, settings, rounds):
+    server = f"""
+    import atexit, subprocess, threading
+    global log
+    log = open("global", "w")
+    atexit.register(lambda: open("atexit", "w").write("done"))
+    threading.Timer(0.5, lambda: open("thread", "w").write("done")).start()
+    print(subprocess.Popen(["sleep", "600"]).pid, file=open("child", "w"))
+    with open("with", "w") as file:
+        def note(round, arrays):
+            log.write(str(round)), file.write(str(round))
+            return MetricRecord({{"loss": 1.0}})
+        FedAvg().start(grid, arrays, rounds, evaluate_fn=note)
+    {ending}
+    """
+    with pytest.raises(Failed) if ending else contextlib.nullcontext():
+        run_app(write_app(tmp_path, server), tmp_path / "out", settings)
+    files = {path.name: path.read_text() for path in (tmp_path / "out/app").iterdir()}
+    child = files.pop("child").strip()
+    assert files == {"global": rounds, "with": rounds, "atexit": "done", "thread": "done"}
+    eventually(lambda: not is_alive(child))

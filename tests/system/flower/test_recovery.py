@@ -13,7 +13,7 @@ import lowtide
 from lowtide_core.errors import Failed
 from lowtide_core.protocol.messages import Chunk
 from tests.support import as_options, read_csv
-from tests.support.flower import EXAMPLES, python, run_app, write_app
+from tests.support.flower import EXAMPLES, is_alive, python, run_app, write_app
 from tests.support.testbeds.delivery import Lab, needs_linux
 from tests.support.testbeds.lan import eventually, make_testbed, running_broker
 
@@ -96,14 +96,6 @@ def test_a_run_that_is_killed_between_two_exchanges_trains_nothing_twice_and_lea
     result = run_app(app, tmp_path / "out", run=lowtide.run)
     assert list(result.weights()["0"]) == [1.5 * (1 + 2 + 3)] * 3 and len(trained.read_text().split()) == 12
     assert [row["merged"] for row in read_csv(tmp_path / "out/rounds.csv")] == ["4"] * 3
-
-
-def is_alive(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:  # noqa: PTH123
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_on_a_testbed_it_goes_to_those_that_accept_code_and_a_model_for_all_is_published_once(tmp_path):

@@ -8,7 +8,7 @@ from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
 from lowtide_coordinator.modes.flower.arrays import as_model
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
 from lowtide_core.errors import Failed
-from lowtide_core.flower.host.channel import DONE, END_ROUND
+from lowtide_core.flower.host.channel import DONE, END_ROUND, STOP
 from lowtide_core.flower.process import AppProcess, Setup
 from lowtide_core.processes.cpu_time import count_reported
 from lowtide_core.protocol import records
@@ -43,7 +43,7 @@ class ServerApp:
     def rewind(self) -> None:
         """For a coordinator that starts from the run's record."""
         if self._number or self._pending:
-            self.close()
+            self._process.close()
             self._start()
 
     def request(self, round: int) -> AppRequest:
@@ -79,7 +79,10 @@ class ServerApp:
         return seconds
 
     def close(self) -> None:
-        self._process.kill()
+        """An app that waits for an answer, or has ended, may first close its files. One at work is killed."""
+        if self._pending is not None:
+            self._send({STOP: True})
+            self._process.let_exit()
         self._process.close()
 
     def _start(self) -> None:
