@@ -1,5 +1,6 @@
 """The defaults of an experiment that is a Flower app, from the app's own settings."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from lowtide_coordinator.config.experiment import Experiment
@@ -23,6 +24,8 @@ def with_app_defaults(table: TomlTable) -> TomlTable:
             f"A Flower app does its own training and merging, so '{name}' has no effect on it. Leave that out; "
             "flower.config changes the app's own settings.",
         )
+    for name, key in (("fleet", "backend"), ("stop", "epsilon")):
+        require(key not in _keys(table, name), f"A Flower app does its own training, so leave out {name}.{key}.")
     flattened(settings.node_config, "flower.node_config")
     key = app.rounds_key
     if key and type(table.get("rounds")) is int and key not in flattened(settings.config, "flower.config"):
@@ -36,8 +39,23 @@ def with_app_defaults(table: TomlTable) -> TomlTable:
     defaults |= {"fleet": {"devices": app.nodes or _DEVICES}, "selection": {"strategy": "app"}}
     python = find_python(settings.python, app.folder, "flower.python")
     table = merged(merged(defaults, table), {"flower": {"python": python}})
+    if notes := list(_unused_settings(table)):
+        table = merged(table, {"notes": [*parse_table({"notes": table.get("notes", [])}, Experiment).notes, *notes]})
     devices = parse_table({"fleet": table["fleet"], "selection": {"per_round": 1}}, Experiment).fleet.devices
     fraction = config[app.fraction_key] if app.fraction_key else 0
     if isinstance(fraction, int | float) and 1 <= (count := int(devices * fraction)) <= devices // 2:
         table = merged({"selection": {"per_round": count}}, table)  # as many as the app would train
     return table
+
+
+def _unused_settings(table: TomlTable) -> Iterator[str]:
+    """These are not refused, since a comparison gives them to the app's own sampling and to other strategies alike."""
+    keys = [f"selection.{key}" for key in _keys(table, "selection") if key != "strategy"]
+    if keys and table["selection"]["strategy"] == "app":
+        yield f"The app samples its own devices, without regard to {', '.join(keys)}, unless selection.strategy is set."
+    if "quorum" in _keys(table, "timing"):
+        yield "The app merges as few updates as it likes: timing.quorum only sets how many devices must be present."
+
+
+def _keys(table: TomlTable, name: str) -> list[str]:
+    return list(found) if isinstance(found := table.get(name), dict) else []

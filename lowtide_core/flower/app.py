@@ -56,6 +56,14 @@ class App:
         for key in given.keys() - self.defaults.keys():
             cure = suggestion(key, self.defaults) if self.defaults else "Add it under [tool.flwr.app.config]."
             raise Refused(f"flower.config has '{key}', which is not among the app's settings. {cure}")
+        for key, value in given.items():  # --set takes .9 or no for a text, and any text is true
+            default = self.defaults[key]
+            example = "true or false" if isinstance(default, bool) else "a number as TOML does, such as 0.5"
+            require(
+                isinstance(default, str) or not isinstance(value, str),
+                f"flower.config.{key} is the text {value!r}, but the app's default is not a text. Write {example}, "
+                f"or change the default in {PROJECT_FILE}.",
+            )
         return self.defaults | given
 
     @property

@@ -34,6 +34,14 @@ def test_rounds_and_the_apps_own_setting_follow_each_other(tmp_path):
     assert load_experiment(app, {"flower.config.num-server-rounds": 8}).rounds == 8
 
 
+def test_settings_that_the_app_overrides_are_named_in_the_notes(tmp_path):
+    app, settings = write_app(tmp_path), {"selection.per_round": 4, "timing.quorum": 1, "notes": ["Mine."]}
+    mine, sampling, quorum = load_experiment(app, settings).notes
+    assert mine == "Mine." and "selection.per_round" in sampling and "timing.quorum" in quorum
+    assert load_experiment(app, settings | {"selection.strategy": "random"}).notes == (mine, quorum)
+    assert not load_experiment(app, {"flower.config.fraction-train": 0.5}).notes
+
+
 def test_the_interpreter_is_the_apps_own_unless_another_is_named(tmp_path):
     add(app := write_app(tmp_path), ".venv/bin/python")
     assert load_experiment(app).flower.python == str(app / ".venv/bin/python")
@@ -45,6 +53,9 @@ def test_the_interpreter_is_the_apps_own_unless_another_is_named(tmp_path):
     [
         ({"flower.config.model.sise": 2}, "Did you mean 'model.size'"),
         ({"flower.config.model.size": [2]}, "must be a number"),
+        ({"flower.config.fraction-train": ".5"}, "is the text '.5'.*Write a number"),
+        ({"stop.epsilon": 1}, "leave out stop.epsilon"),
+        ({"fleet.backend": "numpy"}, "leave out fleet.backend"),
         ({"flower.config.num-server-rounds": 0}, "should be 1 or more"),
         ({"flower.config.num-server-rounds": 5, "rounds": 3}, "the app is to run 5"),
         ({"flower.python": "no/such/python"}, "neither a Python nor an environment"),
