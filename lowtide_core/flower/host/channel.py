@@ -11,6 +11,7 @@ from typing import IO, Any
 # The kinds of frame that an app's process sends.
 LOADED, FAILED, REPLY = "loaded", "failed", "reply"
 NODES, EXCHANGE, END_ROUND, DONE = "nodes", "exchange", "end round", "done"
+WAITING = "waiting"  # for more nodes, perhaps briefly. It has no answer, since its moment differs from run to run
 
 STOP = "stop"  # a key of the answer to a request that comes after the run's end
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from .channel import DONE, END_ROUND, EXCHANGE, NODES, STOP, Channel, is_training
+from .channel import DONE, END_ROUND, EXCHANGE, NODES, STOP, WAITING, Channel, is_training
 from .forking import end_process
 from .results import Results
 
@@ -38,6 +38,9 @@ class Rounds:
 
     def wait_for_nodes(self, count: int) -> None:
         self.nodes = self._request({"kind": NODES, "at_least": count})[0]["nodes"]
+
+    def on_waiting(self) -> None:
+        self._send({"kind": WAITING})
 
     def on_sampling(self, configuring: FrameType | None) -> None:
         """The app asks for nodes to work with, within that call of a strategy's if there is one."""

@@ -33,7 +33,7 @@ class NodeRequests:
 
     def reset(self) -> None:
         self._line: object = None
-        self._calls, self._idle_since = 0, 0.0
+        self._calls, self._idle_since, self._is_waiting = 0, 0.0, False
 
     def note(self) -> None:
         caller, frames = sys._getframe(2), list(_stack())
@@ -43,9 +43,13 @@ class NodeRequests:
         if (line := (caller.f_code, caller.f_lineno)) != self._line:
             self._line, self._calls, self._idle_since = line, 0, idle_s
         self._calls += 1
-        if self._calls >= _WAITING_CALLS or (self._calls > 3 and idle_s - self._idle_since >= _WAITING_S):
+        waited_s = idle_s - self._idle_since if self._calls > 3 else 0.0
+        if self._calls >= _WAITING_CALLS or waited_s >= _BRIEF_S + _WAITING_S:
             self._rounds.wait_for_nodes(len(self._rounds.nodes) + 1)
             self.reset()
+        elif waited_s >= _WAITING_S and not self._is_waiting:
+            self._is_waiting = True
+            self._rounds.on_waiting()
 
 
 def adapt_flower(grid: LowtideGrid, rounds: Rounds) -> None:

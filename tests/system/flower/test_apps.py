@@ -10,7 +10,7 @@ import pytest
 import lowtide
 from lowtide_core.errors import Failed, Refused
 from tests.support import read_csv
-from tests.support.flower import EXAMPLES, is_alive, log_of, python, run_app, write_app
+from tests.support.flower import AVERAGING, EXAMPLES, is_alive, log_of, python, run_app, write_app
 from tests.support.testbeds.lan import eventually
 
 BOTH = pytest.mark.parametrize("run", [lowtide.replay, lowtide.run], ids=["replay", "run"])
@@ -226,3 +226,10 @@ def test_files_that_the_server_has_not_closed_are_whole_however_it_ends(tmp_path
     child = files.pop("child").strip()
     assert files == {"global": rounds, "with": rounds, "atexit": "done", "thread": "done"}
     eventually(lambda: not is_alive(child))
+
+
+def test_an_app_that_waits_briefly_for_more_nodes_goes_on_with_those_that_it_has(tmp_path, capsys):
+    server = f"for _ in range(6):\n    grid.get_node_ids(), time.sleep(0.5)\n{AVERAGING}"
+    result = run_app(write_app(tmp_path, server), tmp_path / "out", progress=True)
+    assert list(result.weights()["0"]) == [1.5 * (1 + 2 + 3)] * 3
+    assert capsys.readouterr().err.count("waits for more than the round's 4 nodes") == 1

@@ -16,7 +16,7 @@ from lowtide_coordinator.rounds.scoring import Scorekeeper
 from lowtide_coordinator.storage.flags import first_few
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core.errors import Failed, require
-from lowtide_core.flower.host.channel import DONE, END_ROUND, NODES
+from lowtide_core.flower.host.channel import DONE, END_ROUND, NODES, WAITING
 from lowtide_core.flower.messages import FIRST_NODE_ID
 from lowtide_core.runtime.coroutines import Coroutine, compute
 
@@ -60,7 +60,11 @@ class FlowerApp(Mode):
         app, summary = (yield from self._app()), RoundSummary(context, round)
         context.selector.release_others(but=round.selected)
         while (request := (yield from compute(lambda: app.request(round.number)))).kind not in (END_ROUND, DONE):
-            summary.add(request, (yield from self._answer(app, request, round)))
+            if request.kind == WAITING:
+                count = len(progress.selected or ())
+                context.machine.notify(f"The app waits for more than the round's {count} nodes, for a minute at most.")
+            else:
+                summary.add(request, (yield from self._answer(app, request, round)))
         context.ledger.record_server(round.number, "ServerApp", self.resolved.server_cpu(app.take_cpu_s()))
         context.model.replace((yield from compute(lambda: as_model(zip(request.names, request.blobs, strict=True)))))
         self._is_done = request.kind == DONE
@@ -114,8 +118,10 @@ class FlowerApp(Mode):
             context.machine.notify(f"{waits}, and {len(selected)} are available.")
             if not (yield from context.selector.select_latecomers()):
                 raise Failed(
-                    f"{waits}, and the others are outside their hours or cannot take part. Lengthen clock.round, widen "
-                    "their hours (fleet.window_hours, or `lowtide enroll --hours`), or lower the app's minimum."
+                    f"{waits}, and round {context.progress.round + 1} has {len(selected)}. The others are outside "
+                    "their hours, have spent their share of the battery, or cannot take part. Lengthen clock.round, "
+                    "widen their hours (fleet.window_hours, or `lowtide enroll --hours`), raise fleet.battery_share, "
+                    "or lower the app's minimum."
                 )
         return selected
 

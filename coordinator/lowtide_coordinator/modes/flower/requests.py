@@ -28,7 +28,7 @@ class AppMessage:
 class AppRequest:
     """A frame from the ServerApp's process. `lowtide_core.flower.host.rounds` makes them."""
 
-    kind: Literal["nodes", "exchange", "end round", "done"]
+    kind: Literal["nodes", "waiting", "exchange", "end round", "done"]
     round: int
     cpu_s: float  # since the one before
     blobs: tuple[bytes, ...] = ()

@@ -8,7 +8,7 @@ from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
 from lowtide_coordinator.modes.flower.arrays import as_model
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
 from lowtide_core.errors import Failed
-from lowtide_core.flower.host.channel import DONE, END_ROUND, STOP
+from lowtide_core.flower.host.channel import DONE, END_ROUND, STOP, WAITING
 from lowtide_core.flower.process import AppProcess, Setup
 from lowtide_core.processes.cpu_time import count_reported
 from lowtide_core.protocol import records
@@ -47,9 +47,10 @@ class ServerApp:
             self._start()
 
     def request(self, round: int) -> AppRequest:
-        """The next of that round's, which stays the same until it is answered."""
+        """The next of that round's, which stays the same until it is answered, if it needs an answer."""
         while (request := self._next()).round < round and request.kind != DONE:
-            self._repeat(request)
+            if request.kind != WAITING:
+                self._repeat(request)
         if request.round < round:
             raise Failed(_DIFFERS.format(request.round + 1))
         return request
@@ -108,7 +109,9 @@ class ServerApp:
                 raise Failed(f"The ServerApp failed. {error} Its output is in {self._setup.log}.{hint}") from error
             self._cpu_s += self._pending.cpu_s
             count_reported(self._pending.cpu_s)
-        return self._pending
+        if (request := self._pending).kind == WAITING:
+            self._pending = None
+        return request
 
     def _send(self, header: dict[str, object], blobs: list[bytes] | None = None) -> None:
         self._process.send(header, blobs or ())
