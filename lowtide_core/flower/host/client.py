@@ -61,7 +61,7 @@ def _serve(app: Any, setup: dict[str, Any], version: str, channel: Channel) -> N
             content, state, error = _call(app, setup["config"], call, content, state)
         except (Exception, SystemExit) as raised:  # the state stays as it was, as under Flower
             traceback.print_exc()
-            content, error = b"", (RAISED, explain(raised, setup["folder"]))
+            content, error = b"", (RAISED, explain(raised, setup))
         sys.stdout.flush()
         channel.send({"kind": REPLY, "error": error, "cpu_s": max(0.0, clock.seconds() - began)}, [content, state])
 

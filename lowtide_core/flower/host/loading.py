@@ -8,6 +8,7 @@ import gc
 import importlib.abc
 import importlib.util
 import random
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -82,8 +83,9 @@ def act_as(node_id: int) -> None:
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, node_id
 
 
-def explain(error: BaseException, folder: str) -> str:
+def explain(error: BaseException, setup: dict[str, Any]) -> str:
     """In one line, with the app's own innermost line."""
+    folder = setup["folder"]
     if isinstance(error, Unusable):
         return str(error)[:LONGEST_TEXT]
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_apps_own(frame.filename, folder)]
@@ -91,13 +93,17 @@ def explain(error: BaseException, folder: str) -> str:
     text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"[: LONGEST_TEXT - 400] + f"{place}."
     if isinstance(error, ModuleNotFoundError):
         text += f" Install the app's packages for {sys.executable}."
+    elif isinstance(error, FileNotFoundError) and setup["is_confined"]:
+        text += " A device is sent only the app's code: name other files in code.include, or give the device --data."
+    elif isinstance(error, FileNotFoundError) and re.search(r"(^|')\.\.[/\\]", str(error)):
+        text += " The app runs in a copy of its folder, so give a file outside that folder by its full path."
     return text.encode(errors="replace").decode()
 
 
-def report_failure(channel: Channel, error: BaseException, folder: str, model: dict[str, bytes]) -> None:
+def report_failure(channel: Channel, error: BaseException, setup: dict[str, Any], model: dict[str, bytes]) -> None:
     traceback.print_exc()
     with contextlib.suppress(OSError):
-        channel.send({"kind": FAILED, "text": explain(error, folder), "names": list(model)}, list(model.values()))
+        channel.send({"kind": FAILED, "text": explain(error, setup), "names": list(model)}, list(model.values()))
 
 
 def _is_apps_own(file: str, folder: str) -> bool:

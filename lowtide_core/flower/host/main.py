@@ -26,7 +26,7 @@ def main() -> None:
     except (EOFError, BrokenPipeError):
         pass
     except BaseException as error:
-        report_failure(channel, error, setup["folder"], {})
+        report_failure(channel, error, setup, {})
     else:  # Python's own exit joins the app's threads, calls its atexit functions and flushes its files
         gc.unfreeze()
         return

@@ -37,6 +37,6 @@ def serve(channel: Channel, setup: dict[str, Any]) -> None:
         return
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code:
-            report_failure(channel, error, setup["folder"], rounds.results.model())
+            report_failure(channel, error, setup, rounds.results.model())
             return
     rounds.end()

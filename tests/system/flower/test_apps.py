@@ -89,6 +89,7 @@ def test_under_ca_fcs_an_app_gets_the_schedule_of_a_built_in_run_and_others_slee
         ("while len(grid.get_node_ids()) < 12:\n    pass", CHOSEN, "waits for 4 nodes or more, and Lowtide chose 3"),
         ("FedAvg(min_available_nodes=5).start(grid, arrays, rounds)", {}, "waits for 5 nodes .* the fleet has 4"),
         ("send(grid.get_node_ids())\n1 / 0", {}, r"ZeroDivisionError: division by zero, at server\.py, line \d+"),
+        ("np.loadtxt('../rows.csv')", {}, "runs in a copy of its folder"),
         ("os._exit(3)", {}, "ServerApp's process exited with status 3"),
         ("pass", {}, "without sending a message"),
     ],
@@ -112,7 +113,7 @@ def test_an_app_that_does_not_load_is_refused_and_runs_in_the_same_folder_once_i
     (write_app(tmp_path) / "client.py").write_text("import no_such_package")
     with pytest.raises(Refused, match=r"ClientApp could not be loaded.*no_such_package.*Install the app's packages"):
         run_app(tmp_path / "app", tmp_path / "out")
-    with pytest.raises(Refused, match="Flower is not installed for"):
+    with pytest.raises(Refused, match=r"Flower is not installed for.*flower\.python names another"):
         run_app(tmp_path / "app", tmp_path / "out", {"flower.python": "python3"})
     assert run_app(write_app(tmp_path), tmp_path / "out").summary.status == "finished"
 

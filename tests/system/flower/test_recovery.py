@@ -121,6 +121,15 @@ def test_a_device_without_flower_says_so_as_it_joins(tmp_path):
     assert "Flower is not installed" in problems["a"] and "--flower-python" in problems["a"]
 
 
+def test_a_device_that_lacks_a_file_of_the_apps_says_how_to_get_it(tmp_path):
+    app, lab = (
+        write_app(tmp_path, client="assert node or open('rows.csv')"),
+        Lab(tmp_path / "lab", "ab", flower_python=python()),
+    )
+    summary = lab.run({"flower.app": str(app), "flower.python": python(), "fleet.devices": 2, "rounds": 1})
+    assert "code.include" in summary.devices_in_trouble["a"]
+
+
 def test_a_killed_coordinator_and_a_killed_agent_end_with_the_unbroken_result(tmp_path):
     app, out = write_app(tmp_path, "FedAvg().start(grid, arrays, rounds)", "time.sleep(0.3)"), tmp_path / "out"
     testbed = make_testbed(tmp_path, "a", "b", accept_code=True, flower_python=python())
