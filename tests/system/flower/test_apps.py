@@ -234,3 +234,22 @@ def test_an_app_that_waits_briefly_for_more_nodes_goes_on_with_those_that_it_has
     result = run_app(write_app(tmp_path, server), tmp_path / "out", progress=True)
     assert list(result.weights()["0"]) == [1.5 * (1 + 2 + 3)] * 3
     assert capsys.readouterr().err.count("waits for more than the round's 4 nodes") == 1
+
+
+def test_a_model_with_nan_is_flagged_though_the_apps_metrics_are_numbers(tmp_path):
+    result = run_app(write_app(tmp_path, client="change = np.nan if round == 3 else 1"), tmp_path / "out")
+    assert column(result, "flags") == ["", "", "not-a-number"]
+
+
+def test_training_metrics_whose_columns_would_have_one_name_are_both_kept(tmp_path):
+    client = """
+    metrics = MetricRecord({"num-examples": 1, "train_loss": 1.0, "loss": 2.0})
+    return Message(RecordDict({"arrays": message.content["arrays"], "metrics": metrics}), reply_to=message)
+    """
+    result = run_app(write_app(tmp_path, client=client), tmp_path / "out", {"rounds": 1})
+    assert (column(result, "train_loss"), column(result, "metric_train_loss")) == (["1.0"], ["2.0"])
+
+
+def test_each_drop_out_is_reported_once(tmp_path, capsys):
+    result = run_app(write_app(tmp_path), tmp_path / "out", {"fleet.dropout": 0.4}, progress=True)
+    assert capsys.readouterr().err.count("it dropped out") == 12 - sum(map(int, column(result, "merged"))) > 0

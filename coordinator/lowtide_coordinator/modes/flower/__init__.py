@@ -66,7 +66,8 @@ class FlowerApp(Mode):
             else:
                 summary.add(request, (yield from self._answer(app, request, round)))
         context.ledger.record_server(round.number, "ServerApp", self.resolved.server_cpu(app.take_cpu_s()))
-        context.model.replace((yield from compute(lambda: as_model(zip(request.names, request.blobs, strict=True)))))
+        model = yield from compute(lambda: as_model(zip(request.names, request.blobs, strict=True)))
+        context.model.replace(model)
         self._is_done = request.kind == DONE
         if self._is_done and not summary.addressed:
             if not round.number:
@@ -75,7 +76,7 @@ class FlowerApp(Mode):
             return None
         if not self._is_done:
             context.selector.release_others()
-        record = summary.record(request)
+        record = summary.record(request, model)
         count_failure(context, summary.participants, summary.succeeded)
         progress.failure = progress.failure or Scorekeeper(self.resolved, progress).missing_metric_error()
         return record

@@ -101,7 +101,7 @@ def _delivery(context: ServerContext, message: AppMessage, result: TaskResult | 
         return Delivery(Reply(error=(NODE_UNAVAILABLE, cause)), "late")
     if result.problem:
         error = NODE_UNAVAILABLE if result.unavailable else RAISED, result.problem
-        return Delivery(Reply(error=error), DROP_OUT if result.problem == DROPPED_OUT else "dropped")
+        return Delivery(Reply(error=error), DROP_OUT if result.problem == DROPPED_OUT else "dropped", is_logged=True)
     try:
         reply = records.unpack(result.extra or context.blobs.get(result_key(result.round, message.device_index)), Reply)
     except Malformed as error:

@@ -52,6 +52,7 @@ class Delivery:
 
     reply: Reply
     flag: str = ""  # for the round, if there is an error
+    is_logged: bool = False  # whether that was reported as it arrived
 
 
 @dataclass(frozen=True)

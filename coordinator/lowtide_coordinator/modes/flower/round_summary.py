@@ -5,14 +5,17 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from lowtide_coordinator.modes.base import Round, ServerContext
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
-from lowtide_coordinator.rounds.scoring import Scorekeeper, printable_name
+from lowtide_coordinator.rounds.scoring import Scorekeeper, printable_name, unique_name
 from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord, ScoredOn
 from lowtide_core.flower.host.channel import CLIENTS, INITIAL, SERVER, TRAINING, is_training
 from lowtide_core.learning.scores import with_prefix
 from lowtide_core.learning.workloads.interface import Metrics
+from lowtide_core.protocol.arrays import Tensors
 from lowtide_core.protocol.messages import UNAVAILABLE
 
 _PERCENT = "percent_accuracy"
@@ -29,6 +32,7 @@ class RoundSummary:
     addressed: set[int] = field(default_factory=set)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)  # each device's first, with its flag
     failed_trainers: set[int] = field(default_factory=set)
+    logged: set[tuple[int, str]] = field(default_factory=set)  # the causes that the dispatcher has reported
     overruns: bool = False
 
     @property
@@ -51,8 +55,9 @@ class RoundSummary:
                 self.failed_trainers.update([index] * is_training(message.type))
                 flag = delivery.flag if is_training(message.type) or delivery.flag != "dropped" else "evaluation-failed"
                 self.problems.setdefault(index, (flag, delivery.reply.error[1] or "it replied with an error"))
+                self.logged.update([(index, delivery.reply.error[1])] * delivery.is_logged)
 
-    def record(self, last: AppRequest) -> RoundRecord:
+    def record(self, last: AppRequest, model: Tensors) -> RoundRecord:
         context, participants, problems = self.context, self.participants, list[DeviceProblem]()
         for index in self.addressed:
             flag, cause = self.problems.get(index, ("", ""))
@@ -65,7 +70,8 @@ class RoundSummary:
         unused = dict.fromkeys(set(self.round.selected if wanted else ()) - set(participants), ("short", _UNUSED))
         for index, (flag, cause) in itertools.islice(sorted((unused | self.problems).items()), MOST_NAMED):
             problems.append(DeviceProblem(context.devices[index].name, flag, cause))
-            context.machine.notify(f"Round {self.round.number + 1}, {problems[-1].device}: {cause}")
+            if (index, cause) not in self.logged:
+                context.machine.notify(f"Round {self.round.number + 1}, {problems[-1].device}: {cause}")
         flags = (
             ["short"] * (len(participants) < wanted) + ["empty"] * (not participants) + ["more-rounds"] * self.overruns
         )
@@ -73,7 +79,9 @@ class RoundSummary:
         names = tuple(context.devices[index].name for index in participants)
         merged = len(self.succeeded)
         scores, others, scored_on = self._metrics(last)
-        if lost := [name for name, value in (scores | others).items() if math.isnan(value)]:
+        lost = [name for name, value in (scores | others).items() if math.isnan(value)]
+        lost += ["some of its model's weights"] * any(np.isnan(array).any() for array in model.values())
+        if lost:
             flags.append("not-a-number")
             context.machine.notify(f"Round {self.round.number + 1}: the app gives NaN for {', '.join(lost)}.")
         figures = merged, 0.0, *context.selector.estimates(self.round, participants if wanted else ())
@@ -91,7 +99,10 @@ class RoundSummary:
         for scores in (found[SERVER], found[CLIENTS]):  # Lowtide's `accuracy` is a share
             if "accuracy" in scores and (scores["accuracy"] > 1 or _PERCENT in self.context.progress.scored):
                 scores[_PERCENT] = scores.pop("accuracy")
-        training = {n if n.startswith("train") else f"train_{n}": value for n, value in found[TRAINING].items()}
+        training = {name: value for name, value in found[TRAINING].items() if name.startswith("train")}
+        for name, value in found[TRAINING].items():
+            if not name.startswith("train"):
+                training[unique_name(f"train_{name}", training)] = value
         progress = self.context.progress
         progress.scored_on = progress.scored_on or ("test" if found[SERVER] or found[INITIAL] else "")
         if progress.scored_on == "test":
