@@ -24,8 +24,8 @@ def with_app_defaults(table: TomlTable) -> TomlTable:
             f"A Flower app does its own training and merging, so '{name}' has no effect on it. Leave that out; "
             "flower.config changes the app's own settings.",
         )
-    for name, key in (("fleet", "backend"), ("stop", "epsilon")):
-        require(key not in _keys(table, name), f"A Flower app does its own training, so leave out {name}.{key}.")
+    for name, unused in (("fleet", "backend"), ("stop", "epsilon")):
+        require(unused not in _keys(table, name), f"A Flower app does its own training, so leave out {name}.{unused}.")
     flattened(settings.node_config, "flower.node_config")
     key = app.rounds_key
     if key and type(table.get("rounds")) is int and key not in flattened(settings.config, "flower.config"):

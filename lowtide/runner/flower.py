@@ -14,7 +14,6 @@ from lowtide.runner.working_folder import working_folder
 from lowtide_coordinator.modes.flower.server_app import ServerApp
 from lowtide_coordinator.storage.folder import RunFolder
 from lowtide_core import seeds
-from lowtide_core.errors import Refused
 from lowtide_core.files import write_atomically
 from lowtide_core.flower.app import App, find_python
 from lowtide_core.flower.client import ClientProcesses
@@ -24,7 +23,6 @@ from lowtide_core.learning.workloads.flower import FlowerWorkload
 from lowtide_core.runtime.blob_store import BlobStore, FolderBlobStore
 
 _SEED = "seed"  # its key in the journal
-_OTHER_PYTHON = "flower.python names another interpreter. The default is the one in the app's .venv."
 
 
 @contextlib.contextmanager
@@ -49,10 +47,7 @@ def hosting_app(folder: RunFolder) -> Iterator[ServerApp]:
             with Path(setup.log).open("a") as log:
                 print("Lowtide resumes the run: the ServerApp starts again, and gets its earlier replies.", file=log)
         setup = replace(setup, seed=seed, rounds=experiment.rounds, selects=not resolved.strategy.needs_app)
-        try:
-            server = ServerApp(replace(setup, role="server"), journal, put_back)
-        except Refused as error:
-            raise Refused(f"{error} {_OTHER_PYTHON}" if python in str(error) else str(error)) from None
+        server = ServerApp(replace(setup, role="server"), journal, put_back)
         stack.callback(server.close)
         stack.callback(_save_after_failure, server, path)
         folder.add_version("flwr", server.version)

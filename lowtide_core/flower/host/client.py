@@ -43,7 +43,7 @@ def serve(channel: Channel, setup: dict[str, Any]) -> None:
 
 
 def load_client(setup: dict[str, Any]) -> Callable[[Channel], None]:
-    version = flower_version()
+    version = flower_version(setup)
     from flwr.client import ClientApp
 
     return functools.partial(_serve, load(setup["client"], setup["folder"], ClientApp), setup, version)

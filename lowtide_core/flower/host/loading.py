@@ -27,9 +27,10 @@ class Unusable(Exception):
     """The app cannot run this way. The message is for its user as it stands."""
 
 
-def flower_version() -> str:
+def flower_version(setup: dict[str, Any]) -> str:
     if importlib.util.find_spec("flwr") is None:
-        raise Unusable(f"Flower is not installed for {sys.executable}.")
+        cure = " Install the app's packages in its .venv, or name another interpreter in flower.python."
+        raise Unusable(f"Flower is not installed for {sys.executable}." + cure * (not setup["is_confined"]))
     import flwr
 
     version: str = flwr.__version__

@@ -12,7 +12,7 @@ from .loading import RUN_ID, act_as, flower_version, load, report_failure
 
 
 def serve(channel: Channel, setup: dict[str, Any]) -> None:
-    version = flower_version()
+    version = flower_version(setup)
     from flwr.common import Context, RecordDict
     from flwr.server import ServerApp
 

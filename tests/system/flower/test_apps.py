@@ -113,7 +113,7 @@ def test_an_app_that_does_not_load_is_refused_and_runs_in_the_same_folder_once_i
     (write_app(tmp_path) / "client.py").write_text("import no_such_package")
     with pytest.raises(Refused, match=r"ClientApp could not be loaded.*no_such_package.*Install the app's packages"):
         run_app(tmp_path / "app", tmp_path / "out")
-    with pytest.raises(Refused, match=r"Flower is not installed for.*flower\.python names another"):
+    with pytest.raises(Refused, match=r"Flower is not installed for.*another interpreter in flower\.python"):
         run_app(tmp_path / "app", tmp_path / "out", {"flower.python": "python3"})
     assert run_app(write_app(tmp_path), tmp_path / "out").summary.status == "finished"
 
