@@ -26,13 +26,19 @@ _SEED = "seed"  # its key in the journal
 
 
 @contextlib.contextmanager
-def hosting_app(folder: RunFolder) -> Iterator[ServerApp]:
-    """Gives the run's simulated devices the ClientApp too. Raises Refused if either half does not load."""
+def hosting_app(folder: RunFolder) -> Iterator[ServerApp | None]:
+    """Gives the run's simulated devices the ClientApp too. Raises Refused if either half does not load.
+
+    Yields None after the last round: an app that was only loaded again could empty the files that it had written.
+    """
     resolved, path = folder.resolved, folder.path.absolute()
     experiment, policy, settings = resolved.experiment, resolved.policy, resolved.experiment.flower
     app, journal = App.read(Path(str(settings.app))), FolderBlobStore(folder.scratch.absolute() / "journal")
     with contextlib.ExitStack() as stack:
         put_back = stack.enter_context(working_folder(working := path / "app", app.folder, folder.scratch / "app"))
+        if folder.store.progress().ended:
+            yield None
+            return
         python, config = find_python(settings.python, app.folder, "flower.python"), app.run_config(settings.config)
         setup = Setup(python, str(app.folder), app.server, app.client, config, str(working), str(path / "app.log"))
         if sys.platform == "linux" and not policy.real_devices:

@@ -13,7 +13,7 @@ import lowtide
 from lowtide_core.errors import Failed
 from lowtide_core.protocol.messages import Chunk
 from tests.support import as_options, read_csv
-from tests.support.flower import EXAMPLES, is_alive, python, run_app, write_app
+from tests.support.flower import AVERAGING, EXAMPLES, is_alive, python, run_app, write_app
 from tests.support.testbeds.delivery import Lab, needs_linux
 from tests.support.testbeds.lan import eventually, make_testbed, running_broker
 
@@ -51,6 +51,16 @@ def test_an_interrupted_replay_ends_with_the_unbroken_model(tmp_path, app):
     resumed, whole = (run_app(EXAMPLES / app, tmp_path / name, settings) for name in ("broken", "whole"))
     assert resumed.summary.model_sha256 == whole.summary.model_sha256
     assert resumed.summary.selections == whole.summary.selections
+
+
+def test_a_run_that_is_interrupted_after_its_last_round_keeps_the_apps_files(tmp_path):
+    app = write_app(tmp_path, f"{AVERAGING}\nLOG.write('done')")
+    with (app / "server.py").open("a") as file:
+        file.write("LOG = open('log', 'w')")
+    with pytest.raises(Stop):
+        run_app(app, tmp_path / "out", progress=stopping_after(2))
+    assert list(run_app(app, tmp_path / "out").weights()["0"]) == [9.0] * 3
+    assert {path.name: path.read_text() for path in (tmp_path / "out/app").iterdir()} == {"log": "done"}
 
 
 def test_a_server_that_asks_for_something_else_the_second_time_is_stopped(tmp_path):
