@@ -43,7 +43,7 @@ def serve(channel: Channel, setup: dict[str, Any]) -> None:
 
 
 def load_client(setup: dict[str, Any]) -> Callable[[Channel], None]:
-    version = flower_version()
+    version = flower_version(setup)
     from flwr.client import ClientApp
 
     return functools.partial(_serve, load(setup["client"], setup["folder"], ClientApp), setup, version)
@@ -61,7 +61,7 @@ def _serve(app: Any, setup: dict[str, Any], version: str, channel: Channel) -> N
             content, state, error = _call(app, setup["config"], call, content, state)
         except (Exception, SystemExit) as raised:  # the state stays as it was, as under Flower
             traceback.print_exc()
-            content, error = b"", (RAISED, explain(raised, setup["folder"]))
+            content, error = b"", (RAISED, explain(raised, setup))
         sys.stdout.flush()
         channel.send({"kind": REPLY, "error": error, "cpu_s": max(0.0, clock.seconds() - began)}, [content, state])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -25,6 +26,9 @@ def main() -> None:
     except (EOFError, BrokenPipeError):
         pass
     except BaseException as error:
-        report_failure(channel, error, setup["folder"], {})
+        report_failure(channel, error, setup, {})
+    else:  # Python's own exit joins the app's threads, calls its atexit functions and flushes its files
+        gc.unfreeze()
+        return
     sys.stdout.flush()
     forking.end_process()

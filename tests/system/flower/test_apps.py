@@ -1,5 +1,6 @@
 """Flower apps in replays and in `lowtide run`."""
 
+import contextlib
 import json
 from collections import Counter
 
@@ -9,7 +10,8 @@ import pytest
 import lowtide
 from lowtide_core.errors import Failed, Refused
 from tests.support import read_csv
-from tests.support.flower import EXAMPLES, log_of, python, run_app, write_app
+from tests.support.flower import AVERAGING, EXAMPLES, is_alive, log_of, python, run_app, write_app
+from tests.support.testbeds.lan import eventually
 
 BOTH = pytest.mark.parametrize("run", [lowtide.replay, lowtide.run], ids=["replay", "run"])
 CHOSEN = {"fleet.devices": 12, "rounds": 12, "selection.strategy": "ca-fcs", "selection.per_round": 3}
@@ -87,6 +89,7 @@ def test_under_ca_fcs_an_app_gets_the_schedule_of_a_built_in_run_and_others_slee
         ("while len(grid.get_node_ids()) < 12:\n    pass", CHOSEN, "waits for 4 nodes or more, and Lowtide chose 3"),
         ("FedAvg(min_available_nodes=5).start(grid, arrays, rounds)", {}, "waits for 5 nodes .* the fleet has 4"),
         ("send(grid.get_node_ids())\n1 / 0", {}, r"ZeroDivisionError: division by zero, at server\.py, line \d+"),
+        ("np.loadtxt('../rows.csv')", {}, "runs in a copy of its folder"),
         ("os._exit(3)", {}, "ServerApp's process exited with status 3"),
         ("pass", {}, "without sending a message"),
     ],
@@ -110,7 +113,7 @@ def test_an_app_that_does_not_load_is_refused_and_runs_in_the_same_folder_once_i
     (write_app(tmp_path) / "client.py").write_text("import no_such_package")
     with pytest.raises(Refused, match=r"ClientApp could not be loaded.*no_such_package.*Install the app's packages"):
         run_app(tmp_path / "app", tmp_path / "out")
-    with pytest.raises(Refused, match="Flower is not installed for"):
+    with pytest.raises(Refused, match=r"Flower is not installed for.*another interpreter in flower\.python"):
         run_app(tmp_path / "app", tmp_path / "out", {"flower.python": "python3"})
     assert run_app(write_app(tmp_path), tmp_path / "out").summary.status == "finished"
 
@@ -196,3 +199,57 @@ def test_a_comparison_takes_an_apps_folder(tmp_path):
     vary = {"selection.strategy": ["app", "ca-fcs"]}
     comparison = lowtide.compare(EXAMPLES / "numpy", settings, vary=vary, out=tmp_path, report=True)
     assert not comparison.failed and len(comparison.rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "settings", "rounds"),
+    [("", {}, "0123"), ("", {"stop.loss": 1}, "01"), ("1 / 0", {}, "0123")],
+    ids=["it returns", "a target stops it", "it raises"],
+)
+def test_files_that_the_server_has_not_closed_are_whole_however_it_ends(tmp_path, ending, settings, rounds):
+    server = f"""
+    import atexit, subprocess, threading
+    global log
+    log = open("global", "w")
+    atexit.register(lambda: open("atexit", "w").write("done"))
+    threading.Timer(0.5, lambda: open("thread", "w").write("done")).start()
+    print(subprocess.Popen(["sleep", "600"]).pid, file=open("child", "w"))
+    with open("with", "w") as file:
+        def note(round, arrays):
+            log.write(str(round)), file.write(str(round))
+            return MetricRecord({{"loss": 1.0}})
+        FedAvg().start(grid, arrays, rounds, evaluate_fn=note)
+    {ending}
+    """
+    with pytest.raises(Failed) if ending else contextlib.nullcontext():
+        run_app(write_app(tmp_path, server), tmp_path / "out", settings)
+    files = {path.name: path.read_text() for path in (tmp_path / "out/app").iterdir()}
+    child = files.pop("child").strip()
+    assert files == {"global": rounds, "with": rounds, "atexit": "done", "thread": "done"}
+    eventually(lambda: not is_alive(child))
+
+
+def test_an_app_that_waits_briefly_for_more_nodes_goes_on_with_those_that_it_has(tmp_path, capsys):
+    server = f"for _ in range(6):\n    grid.get_node_ids(), time.sleep(0.5)\n{AVERAGING}"
+    result = run_app(write_app(tmp_path, server), tmp_path / "out", progress=True)
+    assert list(result.weights()["0"]) == [1.5 * (1 + 2 + 3)] * 3
+    assert capsys.readouterr().err.count("waits for more than the round's 4 nodes") == 1
+
+
+def test_a_model_with_nan_is_flagged_though_the_apps_metrics_are_numbers(tmp_path):
+    result = run_app(write_app(tmp_path, client="change = np.nan if round == 3 else 1"), tmp_path / "out")
+    assert column(result, "flags") == ["", "", "not-a-number"]
+
+
+def test_training_metrics_whose_columns_would_have_one_name_are_both_kept(tmp_path):
+    client = """
+    metrics = MetricRecord({"num-examples": 1, "train_loss": 1.0, "loss": 2.0})
+    return Message(RecordDict({"arrays": message.content["arrays"], "metrics": metrics}), reply_to=message)
+    """
+    result = run_app(write_app(tmp_path, client=client), tmp_path / "out", {"rounds": 1})
+    assert (column(result, "train_loss"), column(result, "metric_train_loss")) == (["1.0"], ["2.0"])
+
+
+def test_each_drop_out_is_reported_once(tmp_path, capsys):
+    result = run_app(write_app(tmp_path), tmp_path / "out", {"fleet.dropout": 0.4}, progress=True)
+    assert capsys.readouterr().err.count("it dropped out") == 12 - sum(map(int, column(result, "merged"))) > 0

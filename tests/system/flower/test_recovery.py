@@ -13,7 +13,7 @@ import lowtide
 from lowtide_core.errors import Failed
 from lowtide_core.protocol.messages import Chunk
 from tests.support import as_options, read_csv
-from tests.support.flower import EXAMPLES, python, run_app, write_app
+from tests.support.flower import AVERAGING, EXAMPLES, is_alive, python, run_app, write_app
 from tests.support.testbeds.delivery import Lab, needs_linux
 from tests.support.testbeds.lan import eventually, make_testbed, running_broker
 
@@ -51,6 +51,16 @@ def test_an_interrupted_replay_ends_with_the_unbroken_model(tmp_path, app):
     resumed, whole = (run_app(EXAMPLES / app, tmp_path / name, settings) for name in ("broken", "whole"))
     assert resumed.summary.model_sha256 == whole.summary.model_sha256
     assert resumed.summary.selections == whole.summary.selections
+
+
+def test_a_run_that_is_interrupted_after_its_last_round_keeps_the_apps_files(tmp_path):
+    app = write_app(tmp_path, f"{AVERAGING}\nLOG.write('done')")
+    with (app / "server.py").open("a") as file:
+        file.write("LOG = open('log', 'w')")
+    with pytest.raises(Stop):
+        run_app(app, tmp_path / "out", progress=stopping_after(2))
+    assert list(run_app(app, tmp_path / "out").weights()["0"]) == [9.0] * 3
+    assert {path.name: path.read_text() for path in (tmp_path / "out/app").iterdir()} == {"log": "done"}
 
 
 def test_a_server_that_asks_for_something_else_the_second_time_is_stopped(tmp_path):
@@ -98,14 +108,6 @@ def test_a_run_that_is_killed_between_two_exchanges_trains_nothing_twice_and_lea
     assert [row["merged"] for row in read_csv(tmp_path / "out/rounds.csv")] == ["4"] * 3
 
 
-def is_alive(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:  # noqa: PTH123
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
 def test_on_a_testbed_it_goes_to_those_that_accept_code_and_a_model_for_all_is_published_once(tmp_path):
     client = "assert os.getuid() and context.node_config['site'] == 'north'\nchange = np.random.rand()"
     app, lab = write_app(tmp_path, client=client), Lab(tmp_path / "lab", "abc", node_config="site='north'")
@@ -127,6 +129,15 @@ def test_a_device_without_flower_says_so_as_it_joins(tmp_path):
     lab = Lab(tmp_path / "lab", "a", flower_python=sys.executable)
     problems = lab.problems({"flower.app": str(write_app(tmp_path)), "flower.python": python(), "fleet.devices": 1})
     assert "Flower is not installed" in problems["a"] and "--flower-python" in problems["a"]
+
+
+def test_a_device_that_lacks_a_file_of_the_apps_says_how_to_get_it(tmp_path):
+    app, lab = (
+        write_app(tmp_path, client="assert node or open('rows.csv')"),
+        Lab(tmp_path / "lab", "ab", flower_python=python()),
+    )
+    summary = lab.run({"flower.app": str(app), "flower.python": python(), "fleet.devices": 2, "rounds": 1})
+    assert "code.include" in summary.devices_in_trouble["a"]
 
 
 def test_a_killed_coordinator_and_a_killed_agent_end_with_the_unbroken_result(tmp_path):

@@ -28,7 +28,7 @@ class AppMessage:
 class AppRequest:
     """A frame from the ServerApp's process. `lowtide_core.flower.host.rounds` makes them."""
 
-    kind: Literal["nodes", "exchange", "end round", "done"]
+    kind: Literal["nodes", "waiting", "exchange", "end round", "done"]
     round: int
     cpu_s: float  # since the one before
     blobs: tuple[bytes, ...] = ()
@@ -52,6 +52,7 @@ class Delivery:
 
     reply: Reply
     flag: str = ""  # for the round, if there is an error
+    is_logged: bool = False  # whether that was reported as it arrived
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from lowtide_coordinator.devices.manager import INCOMPLETE_COPY
 from lowtide_coordinator.modes.flower.arrays import as_model
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
 from lowtide_core.errors import Failed
-from lowtide_core.flower.host.channel import DONE, END_ROUND
+from lowtide_core.flower.host.channel import DONE, END_ROUND, STOP, WAITING
 from lowtide_core.flower.process import AppProcess, Setup
 from lowtide_core.processes.cpu_time import count_reported
 from lowtide_core.protocol import records
@@ -43,13 +43,14 @@ class ServerApp:
     def rewind(self) -> None:
         """For a coordinator that starts from the run's record."""
         if self._number or self._pending:
-            self.close()
+            self._process.close()
             self._start()
 
     def request(self, round: int) -> AppRequest:
-        """The next of that round's, which stays the same until it is answered."""
+        """The next of that round's, which stays the same until it is answered, if it needs an answer."""
         while (request := self._next()).round < round and request.kind != DONE:
-            self._repeat(request)
+            if request.kind != WAITING:
+                self._repeat(request)
         if request.round < round:
             raise Failed(_DIFFERS.format(request.round + 1))
         return request
@@ -79,7 +80,10 @@ class ServerApp:
         return seconds
 
     def close(self) -> None:
-        self._process.kill()
+        """An app that waits for an answer, or has ended, may first close its files. One at work is killed."""
+        if self._pending is not None:
+            self._send({STOP: True})
+            self._process.let_exit()
         self._process.close()
 
     def _start(self) -> None:
@@ -105,7 +109,9 @@ class ServerApp:
                 raise Failed(f"The ServerApp failed. {error} Its output is in {self._setup.log}.{hint}") from error
             self._cpu_s += self._pending.cpu_s
             count_reported(self._pending.cpu_s)
-        return self._pending
+        if (request := self._pending).kind == WAITING:
+            self._pending = None
+        return request
 
     def _send(self, header: dict[str, object], blobs: list[bytes] | None = None) -> None:
         self._process.send(header, blobs or ())
