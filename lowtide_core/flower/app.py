@@ -98,6 +98,13 @@ class App:
         return min(found, key=lambda key: "server" not in key, default=None)
 
 
+def is_app(folder: Path) -> bool:
+    try:
+        return bool(App.read(folder))
+    except Refused:
+        return False
+
+
 def find_python(named: str | None, folder: Path | None, setting: str) -> str:
     """The interpreter that `setting` names, or its environment. Otherwise the app's own, or the one that has `flwr`."""
     if named is not None:

@@ -17,7 +17,7 @@ FLAGS = {
     "dropped": "had a training that failed, or an update that was dropped",
     DROP_OUT: "lost a training to fleet.dropout, or to the end of a window",
     "outlier": "left out an update that was far from the others",
-    "not-a-number": "had a model that gave NaN for scores in evaluation",
+    "not-a-number": "had NaN in the model or its metrics",
     "overran": "had a training that did not fit its device's hours",
     LONG: "lasted longer than clock.round, so the grid's time and the devices' hours fell behind",
     "state-lost": "had a device that had lost what it keeps between rounds",

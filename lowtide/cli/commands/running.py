@@ -7,6 +7,7 @@ import typer
 
 from device_agent.commands.options import JsonOption
 from lowtide.cli.commands import ExperimentArgument, OutOption, SetOption, WorkersOption
+from lowtide_core.errors import require
 from lowtide_core.runtime.policy import DRY_RUN, REPLAY, RUN, RunPolicy
 
 TensorBoardOption = Annotated[bool, typer.Option("--tensorboard", help="Write TensorBoard's files into the folder.")]
@@ -52,7 +53,10 @@ def _run(
     from lowtide.config.experiment_file import load_experiment, parse_settings
     from lowtide.runner.runs import default_folder
     from lowtide.runner.supervised import run_supervised
+    from lowtide_core.flower.app import is_app
 
+    # `flwr run` alone means this folder's app, and the default experiment's result could pass for the app's.
+    require(source or not is_app(Path()), "This folder is a Flower app. To run it, give . as the experiment.")
     experiment = load_experiment(source, parse_settings(settings or ()), out or Path("runs"))
     out = out or default_folder(Path("runs"), source, experiment, policy)
     with RunDisplay.shown() as observer, prints_to_stderr(only_if=as_json):

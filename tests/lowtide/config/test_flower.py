@@ -9,6 +9,7 @@ from lowtide.runner.runs import default_folder
 from lowtide_core.errors import Refused
 from lowtide_core.flower.app import App
 from lowtide_core.runtime.policy import REPLAY
+from tests.support.commands import cli
 from tests.support.flower import write_app
 
 
@@ -105,3 +106,9 @@ def test_an_edit_gives_the_app_another_folder_and_its_own_output_does_not(tmp_pa
     assert folder() == first
     add(app, "client.py", "# another")
     assert folder() != first
+
+
+def test_the_default_experiment_is_not_run_in_an_apps_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_app(tmp_path))
+    with pytest.raises(Refused, match=r"give \. as the experiment"):
+        cli("replay")
