@@ -40,7 +40,8 @@ def trained_model(folder: Path, weights: Tensors) -> nn.Module:
         config, spec = records.unpack(stored, tuple[TaskConfig, ModelSpec])
     model = replace(config.model, name=description.experiment["model"]["name"])  # a cluster's worker had another path
     _warn_if_edited(model.name, description.hashes.get("model.name file"))
-    built = _build(folder, replace(config, model=model, training=replace(config.training, device="cpu")), spec, weights)
+    config = replace(config, model=model, training=replace(config.training, device="cpu"), head_only=False)
+    built = _build(folder, config, spec, weights)
     undo_scaling(module := built.module, config.data, built.feed.dtype)
     inner: nn.Module = module.model if isinstance(module, Pretrained) else module
     return inner.eval()

@@ -56,6 +56,10 @@ class DeviceLedger:
         if self.link.receiver_pays:
             self._count("download", kind if sender == topics.COORDINATOR else "peer", size)
 
+    def count_download(self, size: int) -> None:
+        """Of bytes that did not come through the broker."""
+        self._count("download", "payload", size)
+
     def _count(self, direction: Direction, detail: str, size: int) -> None:
         key = f"{direction} {detail}"
         before = self._run.unrecorded_bytes.get(key, 0)

@@ -34,6 +34,7 @@ class AveragingDevice(DeviceMode):
     def perform(self, task: Task) -> Coroutine[TaskOutput]:
         context, learner = self.context, self.context.learner
         model = yield from context.download(task)
+        context.count_base_download()
         state = yield from context.load_state(task.round)
 
         def acting_model() -> Tensors:

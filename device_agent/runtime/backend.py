@@ -61,6 +61,11 @@ class BackendChooser:
         backend = self._chosen or ""
         return this_software(backend) if self._device.backends.shares_versions else Software(backend=backend)
 
+    @property
+    def fetches(self) -> bool:
+        """Whether the model has come over the network, as graphs."""
+        return self._graphs is not None and self._device.policy.real_devices
+
     def choose(self, workload: ResolvedWorkload, use: ModelUse) -> Coroutine[ResolvedWorkload]:
         """The workload, ready for that use. Raises Refused with the reason for each back end that was tried."""
         model, backends = workload.optional(Traceable), self._device.backends

@@ -113,6 +113,12 @@ class DeviceContext:
         self.cached_model = (task.round, model) if cache else None
         return model
 
+    def count_base_download(self) -> None:
+        """Before its first training. What came as a graph has been counted as it arrived."""
+        if (size := self.run.config.base_bytes) and not (self.run.has_base or (self.backend and self.backend.fetches)):
+            self.run.has_base = True
+            self.ledger.count_download(size)
+
     def load_state(self, round: int) -> Coroutine[LocalState]:
         """As it was before this round, also when the round is being redone."""
         if not (earlier := [saved for saved in self.run.saved_rounds if saved < round]):

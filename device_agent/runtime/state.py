@@ -58,6 +58,7 @@ class RunState:
     code_offer: bytes = b""  # the coordinator's signed offer of the run's code, after this device's nonce
     drawn: tuple[int, float] = (0, 0.0)  # a simulated battery's latest charge, by number, and the joules taken from it
     blur: Blur | None = None  # if it blurs its grams
+    has_base: bool = False  # the download of the frozen layers is in its ledger
 
 
 @dataclass(slots=True)

@@ -9,9 +9,11 @@ from typing import Any
 from lowtide.advise.advice import Advice, advise
 from lowtide.advise.closed_form import Scenario
 from lowtide.advise.cuts import CutAdvice, advise_cuts
+from lowtide.advise.one_shot import OneShotAdvice, advise_one_shot, as_trained
 from lowtide.advise.repricing import Repriced, reprice
 from lowtide.advise.scenarios import overall_rate, resolve_for_advice, scenario_of
-from lowtide.config.experiment_file import load_experiment
+from lowtide.config.defaults import resolve
+from lowtide.config.experiment_file import load_experiment, read_settings
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_core.accounting.coefficients import Coefficients, load_coefficients
@@ -48,6 +50,7 @@ class Answer:
     cuts: CutAdvice | None = None
     problem: str = ""  # why a run has no advice beside its ledger
     left_out: tuple[str, ...] = ()  # the keys that are set and change the grams, but that the closed form lacks
+    one_shot: OneShotAdvice | None = None  # for an experiment, unless options replace its figures
 
 
 def answer(question: Question) -> Answer:
@@ -61,11 +64,15 @@ def answer(question: Question) -> Answer:
         scenario = _from_numbers(experiment, figures, table if link.receiver_pays else None)
         return Answer(advise(scenario, link, question.rounds_by_mode, table), left_out=_left_out(experiment))
     if subject is None or not Path(subject).is_dir() or Path(subject, PROJECT_FILE).exists():
-        resolved = resolve_for_advice(experiment := load_experiment(subject, settings))
+        experiment = resolve(written := read_settings(subject, settings))
+        resolved = resolve_for_advice(as_trained(written, experiment))
         cuts = advise_cuts(resolved) if resolved.experiment.mode == "split" else None
         advice = _advice(resolved, scenario_of(resolved), figures, question.rounds_by_mode)
-        return Answer(advice, cuts=cuts, left_out=_left_out(experiment))
+        one_shot = None if figures.keys() - {"rounds", "active"} else advise_one_shot(written, experiment, advice)
+        return Answer(advice, cuts=cuts, left_out=_left_out(experiment), one_shot=one_shot)
     run, from_run = reprice(Path(subject), settings)
+    if from_run.experiment.is_one_shot:
+        return Answer(None, run, problem="A one-shot run has only the mode fa-d. For advice, name its experiment.")
     try:
         resolved = resolve_for_advice(from_run.experiment)
         planned = scenario_of(resolved)

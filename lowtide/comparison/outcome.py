@@ -16,7 +16,13 @@ from lowtide_coordinator.storage.flags import DROP_OUT
 from lowtide_coordinator.storage.record import Description
 from lowtide_coordinator.storage.summary import Summary
 from lowtide_coordinator.storage.summary.scores import Score
+from lowtide_core.learning.algorithms import CLOSED_FORM
 from lowtide_core.learning.scores import RETURN
+
+MIXED_MODELS = (
+    "These runs do not learn the same model: one-shot changes the model to a linear layer on fixed features. "
+    "Weigh its grams against its score."
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ def read_comparison(
 
     rows, whole, to_target = [], [], []
     warnings = [MIXED_ACCOUNTINGS] * mixes_accountings(run.description for run in results)
+    warnings += [MIXED_MODELS] * mixes_models(run.description for run in results)
     warnings += [MIXED_METRICS] * (score is None and found is None)
     for settings, runs in variants:
         label = variant_label(zip(names, name_values(settings, names), strict=True)) or "all seeds"
@@ -129,6 +136,10 @@ def read_comparison(
 
 def mixes_accountings(descriptions: Iterable[Description]) -> bool:
     return len({counting_rules(description) for description in descriptions}) > 1
+
+
+def mixes_models(descriptions: Iterable[Description]) -> bool:
+    return len({each.experiment.get("algorithm", {}).get("name") == CLOSED_FORM for each in descriptions}) > 1
 
 
 def _row(variant: Candidate, seeds: list[int], runs: list[Summary]) -> Row:

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from lowtide.config.flower import with_app_defaults
+from lowtide.config.one_shot import with_one_shot_defaults
 from lowtide.config.recipes import apply_recipe
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.selection import Selection
@@ -28,7 +29,7 @@ _LORA_SHARE, _FINE_TUNING_SHARE = 0.5, 0.05  # of the rate for a new model
 
 
 def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
-    """The experiment that these settings mean, in every kind of run. `devices` is the default size of the fleet.
+    """The experiment that these settings mean, in every kind of run. `devices` is the size of a testbed's fleet.
 
     Where the strategy cannot work with the defaults of `[selection]`, as few as possible are relaxed, and the
     experiment's notes say which. If none helps, they all stand, and `prepare` says what is wrong.
@@ -42,6 +43,7 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     if not isinstance(given := table.get("selection", {}), dict):
         return parse_table(table, Experiment)  # which refuses it
 
+    table = with_one_shot_defaults(rest, table, on_testbed=devices is not None)
     table = merged({"training": _training(rest, table.get("training", {}))}, table)
     size = rest.fleet.devices
     half = max(1, size // 2)  # the fair strategies let no device train twice running

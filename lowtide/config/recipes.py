@@ -2,12 +2,13 @@
 
 import math
 
+from lowtide.config.one_shot import ONE_SHOT
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.selection.support.fairness import preparation_rounds
 from lowtide_core.errors import require, suggestion
 from lowtide_core.settings import TomlTable, merged
 
-_RECIPES = ("plain", "frugal")
+_RECIPES = ("plain", "frugal", ONE_SHOT)
 _SELECTION = {"strategy": "planned", "count_traffic": True, "cleanest_hour": True}
 _COARSE = {"upload": "rotated:1", "download": "rotated:2"}
 _FINE = {"upload": "blocks:8", "download": "blocks:8"}
@@ -21,6 +22,8 @@ _UNCUT_ROUNDS = 50  # momentum and the running average need about so many to con
 def apply_recipe(plain: Experiment, table: TomlTable) -> TomlTable:
     """The table to run. `plain` is `table` with the plain defaults filled in."""
     require(plain.recipe in _RECIPES, f"There is no recipe '{plain.recipe}'. {suggestion(plain.recipe, _RECIPES)}")
+    if plain.is_one_shot:  # its defaults are in already
+        return table
     unplanned = {"cleanest_hour": True}  # nobody knows who will be free in a later round
     table = merged({"selection": unplanned if plain.mode == "fedbuff" else _SELECTION}, table)
     if "upload" not in table.get("compression", {}):  # ours are unbiased, so a residual is not worth its storage

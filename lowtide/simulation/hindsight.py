@@ -27,6 +27,8 @@ def hindsight_grams(resolved: ResolvedExperiment, devices: Sequence[DeviceConfig
     experiment, selection, size = resolved.experiment, resolved.experiment.selection.widened, len(devices)
     if experiment.mode not in _MODES or size * experiment.rounds > MOST_CHOICES or not resolved.workload.knows_samples:
         return None
+    if experiment.is_one_shot:  # it has no fairness rules
+        return None
     if experiment.fleet.drops_out or experiment.fleet.battery_share:  # trainings are then cut short or declined
         return None
     trainings = experiment.rounds * selection.per_round

@@ -58,6 +58,9 @@ class DryWorkload(ResolvedWorkload, CollectsData, PoolsData, Splittable):
     def work_size(self, samples: int) -> WorkSize:
         return self._real.work_size(samples)
 
+    def blank_extras(self) -> Tensors:
+        return self._real.blank_extras()
+
     def collection_size(self, samples: int) -> WorkSize:
         return self._real.provide(CollectsData).collection_size(samples)
 

@@ -15,6 +15,7 @@ from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_core.settings import Arguments
 
 FLOWER = "flower"  # the workload and the mode of a Flower app
+RANDOM_FEATURES = "random-features"  # the built-in model for the algorithm closed-form
 
 # Gymnasium imports whatever precedes a colon in an id, and a dot could make a file's name.
 _PLAIN_ID = re.compile(r"([A-Za-z0-9_-]+/)?[A-Za-z0-9_-]+")
@@ -124,13 +125,14 @@ class TaskConfig:
     data_digest: str = ""  # of the coordinator's data set, by which a device knows that its copy is the same
     own_files: bool = False  # whether its paths name one device's files, and not the whole fleet's
     flower: FlowerSettings = field(default_factory=FlowerSettings)
+    head_only: bool = False  # under the algorithm closed-form: all but the model's last layer is frozen
 
     @property
     def kind(self) -> str:
         """Its file in `lowtide_core.learning.workloads`."""
         if self.workload.name:
             return FLOWER if self.flower.app else CUSTOM
-        return "q-learning" if self.reinforcement.environment else "supervised"
+        return "q-learning" if self.reinforcement.environment else "closed-form" if self.head_only else "supervised"
 
     @property
     def loss(self) -> str:

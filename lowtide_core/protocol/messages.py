@@ -17,7 +17,7 @@ from lowtide_core.errors import require
 from lowtide_core.grid.clock import GridClock
 from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
 from lowtide_core.learning.backends.software import Software
-from lowtide_core.learning.settings import TaskConfig
+from lowtide_core.learning.settings import RANDOM_FEATURES, TaskConfig
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.limits import MAX_ENTRIES, MAX_ESTIMATES, MAX_PAYLOAD_BYTES
 from lowtide_core.privacy.settings import Privacy
@@ -122,6 +122,12 @@ class RunConfig:
     algorithm: ResolvedAlgorithm = field(default_factory=ResolvedAlgorithm)
     has_budget: bool = False  # whether `stop.grams` is set
     privacy: Privacy = field(default_factory=Privacy)
+
+    @property
+    def base_bytes(self) -> int:
+        """Of the frozen layers, if each device is counted as downloading them. Random ones are drawn from the seed."""
+        task = self.task_config
+        return self.model_spec.frozen_bytes * (task.head_only and task.model.name != RANDOM_FEATURES)
 
 
 @dataclass(frozen=True, slots=True)

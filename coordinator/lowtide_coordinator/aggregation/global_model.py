@@ -57,6 +57,7 @@ class GlobalModel:
         self._filters = resolved.policy.trains and not experiment.aggregation.keep_outliers
         # To leave an update out for what it, or another, holds would move the sum by more than the noise allows for.
         self._filters &= experiment.fleet.devices > 1 and not experiment.privacy.noise
+        self._filters &= not experiment.is_one_shot  # its devices change no weight
         self._privacy, self._secrets = experiment.privacy, SecretSource.of(resolved.policy, experiment.seed)
         self._divisor = resolved.mode.updates_per_merge(experiment)
         stored = split_groups(safetensors.numpy.load(cast(bytes, blobs.get(checkpoint_key(round)))) if round else {})
@@ -95,6 +96,10 @@ class GlobalModel:
     def merged_in(self, device_index: int) -> int:
         """The latest round in which the device's update was merged, or -1."""
         return int(self._merged_in[device_index])
+
+    @property
+    def algorithm_state(self) -> Tensors:
+        return self._algorithm_state
 
     @property
     def left_out(self) -> tuple[int, ...]:

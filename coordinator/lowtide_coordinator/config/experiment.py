@@ -16,7 +16,7 @@ from lowtide_core.data.settings import Data
 from lowtide_core.errors import require
 from lowtide_core.file_ref import CodeOrName, TraceFile
 from lowtide_core.grid.clock import Duration, parse_duration
-from lowtide_core.learning.algorithms import AlgorithmSettings
+from lowtide_core.learning.algorithms import CLOSED_FORM, AlgorithmSettings
 from lowtide_core.learning.consensus import Consensus
 from lowtide_core.learning.scores import Goal
 from lowtide_core.learning.settings import FlowerSettings, Model, Reinforcement, TaskConfig, Training, WorkloadSettings
@@ -198,6 +198,10 @@ class Experiment:
         return self.fleet.grids[0] if self.server.grid is None else self.server.grid
 
     @property
+    def is_one_shot(self) -> bool:
+        return self.algorithm.name == CLOSED_FORM
+
+    @property
     def task_config(self) -> TaskConfig:
         tables = self.data, self.model, self.training, self.reinforcement, self.workload
-        return TaskConfig(self.seed, self.fleet.devices, *tables, flower=self.flower)
+        return TaskConfig(self.seed, self.fleet.devices, *tables, flower=self.flower, head_only=self.is_one_shot)

@@ -146,7 +146,7 @@ class ResolvedExperiment:
         """A round of training on the server: by its operations, or a device's energy over phi (Savazzi et al.)."""
         size, server = self.workload.work_size(samples), self.experiment.server
         if self.config.accounting == "physical" and server.phi is None:
-            return self._on_server("server_gmac", size.operations / 1e9)
+            return self.server_operations(size.operations)
         joules = server.pue * fmean(profile.cost(size).joules or 0 for profile in self.profiles) / server.ratios.phi
         return Cost(joules, 0.0, "modelled", "a device's energy over phi", _SERVER)
 
@@ -156,6 +156,9 @@ class ResolvedExperiment:
             return self._on_server("server_round", 1)
         training = self.server_training(samples)
         return replace(training, joules=averages * self.experiment.server.ratios.beta * (training.joules or 0.0))
+
+    def server_operations(self, macs: float) -> Cost:
+        return self._on_server("server_gmac", macs / 1e9)
 
     def server_cpu(self, seconds: float) -> Cost:
         """Work on the server of which only the CPU time is known."""
@@ -175,7 +178,7 @@ class ResolvedExperiment:
 def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     fleet, selection, rounds = experiment.fleet, experiment.selection.widened, experiment.rounds
     timeout_s = WATCHDOG.timeout_s = experiment.timing.timeout_s(real_time=policy.real_time)
-    mode, strategy = MODES.load(experiment.mode), load_strategy(selection.strategy, selection.args)
+    mode, strategy = _mode(experiment), load_strategy(selection.strategy, selection.args)
     warnings = mode.check_selection(experiment, strategy)
     _check_needs(experiment, strategy, policy)
     fleet.check_for(policy)
@@ -266,6 +269,13 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
     if fleet.backend == "numpy" and not policy.real_devices and "data" not in mode.needs:
         _check_numpy(workload, mode.cuts(config))
     return replace(resolved, by_cohort=by_cohort, config=config, availability=trace)
+
+
+def _mode(experiment: Experiment) -> type[Mode]:
+    from lowtide_coordinator.modes._one_shot import OneShot, check_one_shot  # like every mode, it imports this file
+
+    check_one_shot(experiment)
+    return OneShot if experiment.is_one_shot else MODES.load(experiment.mode)
 
 
 def _check_numpy(workload: ResolvedWorkload, cuts: Sequence[Cut]) -> None:

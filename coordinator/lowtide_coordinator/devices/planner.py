@@ -95,7 +95,8 @@ class Planner:
         turns = self._turns.get(device_index, ())
         if (turn := next((round for round in turns if round >= first), None)) is not None:
             return turn
-        device, unplanned = self.devices[device_index], max(first, self.plan.end)
+        unplanned = first if self.resolved.experiment.is_one_shot else max(first, self.plan.end)  # it is owed a turn
+        device = self.devices[device_index]
         usable = (round for round in range(unplanned, device.valid_until) if device.estimate(round) != math.inf)
         return next(usable, max(unplanned, device.valid_until))
 
@@ -117,7 +118,11 @@ class Planner:
     def view_of(self, round: int, times: ArrayLike, previous: tuple[int, ...], state: StrategyState) -> FleetView:
         experiment, columns = self.resolved.experiment, self._columns
         estimates = columns.estimates(round)
-        available = ArrayList[int](np.flatnonzero(columns.by_device(np.isfinite(estimates) & columns["active"])))
+        usable = columns.by_device(np.isfinite(estimates) & columns["active"])
+        if experiment.is_one_shot:  # nobody goes twice
+            usable[np.flatnonzero(np.frombuffer(self.progress.counted, bool))] = False
+            usable[[index for index, turns in self._turns.items() if turns and round > self.progress.round]] = False
+        available = ArrayList[int](np.flatnonzero(usable))
         run, grams = (experiment.rounds, experiment.seed, experiment.selection.widened), columns.by_device(estimates)
         fleet = FleetView(round, *run, available, ArrayList(grams), ArrayList(times), frozenset(previous), self._views)
         validation, anew = self.progress.validation, columns.has_estimates_made_in(round)

@@ -123,12 +123,15 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
         yield "A replay does not read server.meter, so the server's work is modelled."
     if frozen_bytes := resolved.config.model_spec.frozen_bytes:
         size = f"{frozen_bytes / 1e6:,.0f}" if frozen_bytes >= 1e7 else f"{frozen_bytes / 1e6:.2g}"
-        yield (
-            f"The model's frozen parameters ({size} MB) are taken to be installed on each device beforehand, "
-            "so their download is not counted."
-            + " Where a device has to fetch them, it is."
-            * resolved.policy.real_devices
-        )
+        if resolved.config.base_bytes:
+            yield f"Each device's download of the model's frozen parameters ({size} MB) is counted once."
+        elif not resolved.experiment.is_one_shot:  # random features are drawn from the seed
+            yield (
+                f"The model's frozen parameters ({size} MB) are taken to be installed on each device beforehand, "
+                "so their download is not counted."
+                + " Where a device has to fetch them, it is."
+                * resolved.policy.real_devices
+            )
     if (step := resolved.config.model_spec.step) and step.assumed:
         yield "The model's training step failed on a batch of zeros, so it is counted as three forward passes."
     if work := resolved.config.model_spec.work:

@@ -51,6 +51,7 @@ class Progress:
     previous: tuple[int, ...] = ()
     strategy_state: StrategyState = field(default_factory=dict)
     mode_state: bytes = b""  # a packed record that only the mode reads
+    counted: bytes = b""  # under closed-form: a byte for each device, which is 1 once its sums are in the model
     validation: tuple[float, ...] = ()  # the latest accuracies
     scored: tuple[str, ...] = ()  # the names of the scores so far, in the order in which they came
     validated: tuple[str, ...] = ()  # the same for `validate`

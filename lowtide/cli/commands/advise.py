@@ -33,6 +33,7 @@ def advise(
     as_json: JsonOption = False,
 ) -> None:
     """Say which way of training emits least, and where that changes."""
+    from lowtide.advise.one_shot import one_shot_lines
     from lowtide.advise.question import Question, answer, parse_rounds, parse_size
     from lowtide.advise.text import advice_lines, run_lines
     from lowtide.config.experiment_file import parse_settings
@@ -54,6 +55,8 @@ def advise(
     print(found.problem if found.advice is None else "\n".join(advice_lines(found.advice)))
     if found.left_out:
         print(f"\nThe advice leaves out {'; '.join(found.left_out)}. `lowtide replay --no-train` counts all.")
+    if found.one_shot is not None:
+        print("\n".join(one_shot_lines(found.one_shot)))
     if found.cuts is not None:
         from rich.console import Console
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import TypeAlias
 
 from lowtide import formats, scores, wording
-from lowtide.comparison.outcome import mixes_accountings, worst_device
+from lowtide.comparison.outcome import MIXED_MODELS, mixes_accountings, mixes_models, worst_device
 from lowtide.comparison.target import MIXED_METRICS
 from lowtide.comparison.trade_off import trade_off
 from lowtide.comparison.verdict import MIXED_ACCOUNTINGS, judge
@@ -235,6 +235,8 @@ def _warnings(study: Study) -> Iterator[str]:
         yield f"There is no result from {missing} of {cells}{not_run}, so every figure is of the rest."
     if mixes_accountings(run.description for run in study.runs):
         yield MIXED_ACCOUNTINGS
+    if mixes_models(run.description for run in study.runs):
+        yield MIXED_MODELS
     if study.score is None and study.target(study.variants) is None:
         yield MIXED_METRICS
     if unknown := sum(sum(run.summary.unknown.values()) for run in study.runs):

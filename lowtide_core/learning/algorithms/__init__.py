@@ -7,6 +7,7 @@ from lowtide_core.learning.algorithms.base import Algorithm
 from lowtide_core.plugins import Registry
 from lowtide_core.settings import Arguments
 
+CLOSED_FORM = "closed-form"
 ALGORITHMS: Registry[type[Algorithm]] = Registry("algorithm", __name__, "ALGORITHM", "lowtide.algorithms")
 
 

@@ -44,7 +44,7 @@ class ResolvedAlgorithm:
 
     settings: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     personal: tuple[str, ...] = ()
-    acts_on_devices: bool = False  # whether it has a `local` or a `broadcast` of its own
+    acts_on_devices: bool = False  # whether it has a `local` or a `broadcast` of its own, or its workload extras
     extras_bytes: tuple[int, ...] = ()  # down and up, in a trial; empty unless it acts on devices
     summed: bool = False  # under secure aggregation
 
@@ -77,6 +77,7 @@ class ResolvedAlgorithm:
             raise Refused(f"The algorithm {built.label} works on the steps of SGD, but {reason}")
         user_code.refuse_misspelt_methods(kind := type(algorithm), Algorithm)
         acts = kind.local is not Algorithm.local or kind.broadcast is not Algorithm.broadcast
+        acts |= bool(workload.blank_extras())
         built = replace(built, personal=tuple(name for name in model if name in personal), acts_on_devices=acts)
         return replace(built, extras_bytes=built._try_extras(built.shared(model), workload)) if acts else built
 
@@ -202,7 +203,7 @@ class ResolvedAlgorithm:
 
         def train(start: Tensors) -> Update:
             on_device.step(start, 1.0)
-            return Update(start, 1)
+            return Update(start, 1, extras=workload.blank_extras())
 
         down = self.broadcast(model, workload.context(), workload.spec)
         try:

@@ -97,6 +97,8 @@ def _check_outputs(request: GraphRequest, graph: Graph, spec: ModelSpec, dimensi
         elif group in (GRADIENT, BUFFER):
             source = graph.inputs.get(f"{PARAMETER if group == GRADIENT else BUFFER}/{tensor}")
             fits = output == source and output.shape == shapes.get(tensor)
+        elif request.kind == "features":
+            fits = output.shape in [(request.samples, *tensor.shape[1:]) for tensor in spec.parameters]
         elif name == ACTIVATIONS:
             fits = output == graph.inputs.get(REPLY)
         else:

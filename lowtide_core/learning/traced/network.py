@@ -60,6 +60,10 @@ class GraphNetwork(Network):
         (fed,) = self.feed(inputs, [])
         return self._call(GraphRequest("forward", len(next(iter(fed.values())))), fed)[OUTPUTS]
 
+    def features(self, inputs: Inputs) -> NDArray[Any]:
+        (fed,) = self.feed(inputs, [])
+        return self._call(GraphRequest("features", len(next(iter(fed.values())))), fed)[OUTPUTS].copy()
+
     def values(self, observations: NDArray[Any]) -> NDArray[Any]:
         """The last batch is filled up with repeats, so that two graphs serve any number."""
         count = len(observations)

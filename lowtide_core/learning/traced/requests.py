@@ -25,7 +25,7 @@ class GraphRequest:
     `dimensions` gives that record. `initial` and `frozen` give graphs whose outputs are those tensors, as constants.
     """
 
-    kind: Literal["dimensions", "initial", "frozen", "step", "head", "q-step", "forward", "score", "metric"]
+    kind: Literal["dimensions", "initial", "frozen", "step", "head", "q-step", "forward", "features", "score", "metric"]
     samples: int = 0
     cut: int = 0  # of a head
     scaled: bool = False  # whether the targets are standardised

@@ -44,6 +44,10 @@ class Network(ABC):
         """The model's outputs in evaluation mode."""
 
     @abstractmethod
+    def features(self, inputs: Inputs) -> NDArray[Any]:
+        """What goes into its last linear layer, in evaluation mode."""
+
+    @abstractmethod
     def running_metrics(self, *, training: bool) -> RunningMetrics: ...
 
     @abstractmethod

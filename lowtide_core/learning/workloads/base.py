@@ -118,6 +118,10 @@ class ResolvedWorkload(Workload):
             return replace(size, macs=spec.format_1_macs or spec.macs, format_1=True)
         return replace(size, step=replace(spec.step, update_macs=spec.step.update_macs * training.update_macs))
 
+    def blank_extras(self) -> Tensors:
+        """Zeros in the shapes of the extras that its own trainings send up."""
+        return {}
+
     def warm_up(self) -> None:
         """Imports and builds all that training needs, so that no meter counts that as training."""
 

@@ -21,6 +21,7 @@ from lowtide_core.data.examples import Input, Task
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.backends.torch.feed import Feed, Lookups, logits_of, looks_up_inputs
 from lowtide_core.learning.backends.torch.format_1 import counting_layers
+from lowtide_core.learning.backends.torch.head import freeze_all_but_head
 from lowtide_core.learning.backends.torch.hidden_state import checksum
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.backends.torch.module import TorchModule, can_travel
@@ -177,6 +178,7 @@ class _Blueprint:
     task: Task = "classification"
     own_loss: bool = False
     class_names: tuple[str, ...] = ()
+    head_only: bool = False
 
 
 _reloader = functools.lru_cache(maxsize=2)(MODELS.reloader)  # so a file that is edited during a run has no effect
@@ -194,6 +196,7 @@ def clean_model(config: TaskConfig, shape: tuple[int, ...], classes: int) -> Tor
     blueprint = _Blueprint(
         settings, shape, classes, config.seed, config.training.device, data.inputs, task, own_loss, data.class_names
     )
+    blueprint = replace(blueprint, head_only=config.head_only)
     with seeds.LOCK:
         builds = _build.cache_info().misses
         built = _build(blueprint)
@@ -217,6 +220,8 @@ def _build(blueprint: _Blueprint) -> TorchModel:
             module, package = build_pretrained(settings, blueprint.task, classes, blueprint.class_names), ""
         else:
             module, package = _call_builder(build, settings, shape, classes)
+        if blueprint.head_only:
+            freeze_all_but_head(module)
         device, task = choose_device(blueprint.device), None if blueprint.own_loss else blueprint.task
         return TorchModel(module, shape, classes, device, package, blueprint.inputs, task)
 

@@ -16,6 +16,7 @@ from lowtide_core.data.examples import Input
 from lowtide_core.errors import require
 from lowtide_core.learning.backends.torch.feed import logits_of, positional_and_named
 from lowtide_core.learning.backends.torch.graph.tracer import Untraceable, trace
+from lowtide_core.learning.backends.torch.head import capturing_features
 from lowtide_core.learning.backends.torch.model import TorchModel, clean_model, exclusive
 from lowtide_core.learning.backends.torch.module import HALF, TorchModule
 from lowtide_core.learning.backends.torch.pretrained.module import without_shortcuts
@@ -68,6 +69,7 @@ class _Tracer:
         batch, outputs = dimensions.evaluation_batch, math.prod(dimensions.output_shape)
         most, function = {
             "forward": (max(batch, requests.VALUES_BATCH), self._forward),
+            "features": (self._config.training.batch_size * self._config.head_only, self._features),
             "score": (batch * scored_at_once(batch * outputs), self._score),
             "metric": (_MOST_MEASURED // (1 if self._loss.task == "tokens" else outputs), self._metric),
             "head": (self._config.training.batch_size + 1, self._head),
@@ -111,6 +113,10 @@ class _Tracer:
 
     def _forward(self) -> Graph:
         return self._through(self._model.module, lambda outputs, _: (outputs, {OUTPUTS: outputs}), {}, trains=False)
+
+    def _features(self) -> Graph:
+        with capturing_features(module := self._model.module) as captured:
+            return self._through(module, lambda outputs, _: (outputs, {OUTPUTS: captured.pop()}), {}, trains=False)
 
     def _score(self) -> Graph:
         own, count = own_metrics(self._config), self._request.samples

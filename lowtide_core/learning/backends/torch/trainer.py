@@ -13,6 +13,7 @@ from lowtide_core.data.examples import Examples, Inputs
 from lowtide_core.errors import Refused, refusing_failure, require
 from lowtide_core.learning.backends.torch.arrays import TorchOps
 from lowtide_core.learning.backends.torch.feed import Fed
+from lowtide_core.learning.backends.torch.head import capturing_features
 from lowtide_core.learning.backends.torch.model import TorchModel
 from lowtide_core.learning.backends.torch.training.fast_steps import fast_step
 from lowtide_core.learning.backends.torch.training.losses import Loss
@@ -52,6 +53,11 @@ class ModuleNetwork(Network):
             self.model.module.eval()
             self._evaluating = True
         return self.model.scores(self.model.feed.tensors(inputs))
+
+    def features(self, inputs: Inputs) -> NDArray[Any]:
+        with capturing_features(self.model.module) as captured:
+            self.predict(inputs)
+        return self.ops.numpy(captured[0])
 
     def values(self, observations: NDArray[Any]) -> NDArray[Any]:
         return self.ops.numpy(self.predict(observations)[:, : self.model.classes])

@@ -1,0 +1,41 @@
+"""The defaults of `recipe = "one-shot"` and of the algorithm closed-form. See docs/guides/one-shot.md."""
+
+import math
+
+from lowtide_coordinator.config.experiment import Experiment
+from lowtide_core.errors import require
+from lowtide_core.grid.clock import parse_duration
+from lowtide_core.learning.algorithms import CLOSED_FORM
+from lowtide_core.learning.backends.torch.models import MODELS
+from lowtide_core.learning.settings import RANDOM_FEATURES
+from lowtide_core.settings import TomlTable, merged
+
+ONE_SHOT = "one-shot"
+_FOR_MANY_TURNS = ("ca-fcs", "ca-fcs-periodic", "planned")  # their fairness rules hold of themselves with one turn each
+_COMPANY = 10  # devices in a round, at least
+_WEEK_S, _MOST_ROUNDS = 7 * 86_400, 32
+
+
+def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: bool) -> TomlTable:
+    """`plain` is `table`, parsed. An untrained built-in model and a strategy for many turns give way, even if set."""
+    if plain.recipe == ONE_SHOT:
+        name = table.get("algorithm", {}).get("name", CLOSED_FORM)
+        require(name == CLOSED_FORM, "The recipe one-shot is the algorithm closed-form. Leave out algorithm.name.")
+    elif not plain.is_one_shot:
+        return table
+    size, given = plain.fleet.devices, table.get("selection", {})
+    defaults = {
+        "algorithm": {"name": CLOSED_FORM},
+        "selection": {"cleanest_hour": True, "per_round": min(size, max(_COMPANY, plain.privacy.min_devices or 0))},
+        "timing": {"quorum": 0},  # any device's sums are worth having
+        "privacy": {"secure_aggregation": on_testbed and size > 1},
+    }
+    table = merged(defaults, table)
+    if given.get("strategy", "one-turn") in ("one-turn", *_FOR_MANY_TURNS):
+        within = min(math.ceil(_WEEK_S / parse_duration(plain.clock.round)), plain.timing.horizon, _MOST_ROUNDS)
+        table = merged({"selection": {"args": {"within": within}}}, table)
+        table = merged(table, {"selection": {"strategy": "one-turn"}})
+    if plain.model.name in MODELS.built_in() and plain.model.name != RANDOM_FEATURES:
+        arguments = {key: value for key, value in plain.model.args.items() if key != "hidden"}  # that is the MLP's
+        table = table | {"model": table.get("model", {}) | {"name": RANDOM_FEATURES, "args": arguments}}
+    return table
