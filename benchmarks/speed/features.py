@@ -32,7 +32,7 @@ def cases(data):
     for size, base in (("small", small), ("large", large)):
         for mode in sorted(set(MODES.built_in()) - {"flower"}):
             yield f"mode {mode}, {size}", base | {"mode": mode} | ({"split.cut": 3} if mode == "split" else {})
-        for strategy in sorted(set(STRATEGIES.built_in()) - {"app"}):
+        for strategy in sorted(set(STRATEGIES.built_in()) - {"app", "one-turn"}):
             yield f"strategy {strategy}, {size}", base | {"selection.strategy": strategy, "rounds": 12}
         for algorithm in ALGORITHMS.built_in():
             model = (
