@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide_coordinator.aggregation.global_model import ModelVersion
 from lowtide_coordinator.aggregation.optimizer import Aggregation
@@ -14,6 +15,7 @@ from lowtide_coordinator.modes._synchronous import Outcome
 from lowtide_coordinator.modes.base import Round, ServerContext, TaskTraffic, Transfer
 from lowtide_coordinator.modes.fa_d import DeepSleepAveraging
 from lowtide_coordinator.rounds.dispatcher import TaskSpec
+from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core import hub
 from lowtide_core.accounting.cost import Cost
@@ -24,6 +26,7 @@ from lowtide_core.learning.algorithms.closed_form import PENALTY
 from lowtide_core.learning.settings import RANDOM_FEATURES
 from lowtide_core.learning.workloads.closed_form import head_size
 from lowtide_core.learning.workloads.interface import Update
+from lowtide_core.limits import MAX_DEVICES
 from lowtide_core.protocol.messages import TaskResult
 from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.runtime.coroutines import Coroutine
@@ -58,6 +61,10 @@ def check_one_shot(experiment: "Experiment") -> None:
         (experiment.data.stages, "gives each device one turn, so it cannot follow data.stages"),
         (experiment.model.lora, "changes only the last layer. Leave out model.lora"),
         (experiment.model.start_from, "does not start from any weights. Leave out model.start_from"),
+        (
+            experiment.fleet.devices > MAX_DEVICES,
+            f"selects every device, which leaves none in a cohort. Lower fleet.devices to {MAX_DEVICES:,}",
+        ),
         (selection.extra, "uses every device's sums. Leave out selection.extra"),
         (selection.strategy == "round-robin", 'cannot follow a fixed schedule. Choose the strategy "one-turn"'),
     ]
@@ -103,7 +110,7 @@ class OneShot(DeepSleepAveraging):
     @property
     def ended(self) -> str:
         left = len(self.context.devices) - self._counted
-        if 0 < left < (self.resolved.config.privacy.min_devices or 0):
+        if self._are_too_few(left):
             return f"the {left} device(s) that are not counted are too few for a secure sum (privacy.min_devices)"
         return "" if left else "every device has had its turn"
 
@@ -123,6 +130,9 @@ class OneShot(DeepSleepAveraging):
             outcome = yield from super().conclude(round, specs, results)
             summed = self.context.progress.secure_sums.summed if outcome.merged else ()
             self._merged = tuple(summed if self._secure else results)
+        if self._are_too_few(len(round.selected)):
+            cause = f"its round had fewer than {self.resolved.config.privacy.min_devices} devices (privacy.min_devices)"
+            outcome = replace(outcome, behind=outcome.behind | {"no-quorum": dict.fromkeys(round.selected, cause)})
         metrics: dict[str, float] = {COUNTED: self._counted + len(self._merged)}
         if (penalty := self.context.model.algorithm_state.get(PENALTY)) is not None:
             metrics[PENALTY] = float(penalty[0])
@@ -131,26 +141,47 @@ class OneShot(DeepSleepAveraging):
     def step(self) -> Coroutine[RoundRecord | None]:
         if self._counted:  # a device that keeps failing is then no fault of the experiment's
             self.context.progress.failed_rounds = 0
-        record = yield from super().step()
-        return record and replace(record, flags=tuple(flag for flag in record.flags if flag not in ("short", "empty")))
+        if (record := (yield from super().step())) is None:
+            return None
+        missing = self._missing_after(record.round)
+        flags = [flag for flag in record.flags if flag not in ("short", "empty")] + ["short"] * bool(missing)
+        return replace(record, flags=tuple(flags), problems=record.problems + missing)
 
     def on_commit(self) -> None:
-        counted = np.frombuffer(self.context.progress.counted.ljust(len(self.context.devices), b"\0"), bool).copy()
-        counted[list(self._merged)] = True
-        self.context.progress.counted = counted.tobytes()
+        self.context.progress.counted = self._counted_with_merged().tobytes()
 
     def needed_in(self, device: DeviceRecord, first: int, planned: int) -> int:
         """A device whose sums are in need not wake again. Any other does when it can next be used."""
         rounds, index = self.resolved.config.rounds, device.device_index
         sums, result = self.context.progress.secure_sums, device.result
         delivered = (index in sums.summed and not sums.failure) if self._secure else result and not result.problem
-        if delivered or any(self.context.progress.counted[index : index + 1]):
+        # Under a quorum, sums that have arrived may yet be discarded with their round.
+        if (delivered and not self.resolved.experiment.timing.quorum) or any(
+            self.context.progress.counted[index : index + 1]
+        ):
             return rounds
         return next((round for round in range(planned, rounds) if device.estimate(round) != math.inf), rounds)
 
     @property
     def _counted(self) -> int:
         return self.context.progress.counted.count(1)
+
+    def _counted_with_merged(self) -> NDArray[np.bool_]:
+        counted = np.frombuffer(self.context.progress.counted.ljust(len(self.context.devices), b"\0"), bool).copy()
+        counted[list(self._merged)] = True
+        return counted
+
+    def _are_too_few(self, devices: int) -> bool:
+        """For a secure sum."""
+        return 0 < devices < (self.resolved.config.privacy.min_devices or 0)
+
+    def _missing_after(self, round: int) -> tuple[DeviceProblem, ...]:
+        """The devices that the model lacks, if there is a model and no later round can add them."""
+        left, size = np.flatnonzero(~self._counted_with_merged()).tolist(), len(self.context.devices)
+        if len(left) == size or not (round + 1 == self.resolved.config.rounds or self._are_too_few(len(left))):
+            return ()
+        cause = f"not counted: after round {round + 1} the model had the data of {size - len(left)} of {size} devices"
+        return tuple(DeviceProblem(self.context.registry.name_of(i), "short", cause) for i in left[:MOST_NAMED])
 
     def _averaging_cost(self) -> Cost:
         usual = super()._averaging_cost()

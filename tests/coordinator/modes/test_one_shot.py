@@ -12,7 +12,7 @@ from lowtide.config.experiment_file import load_experiment
 from lowtide.simulation.fleet import build_fleet
 from lowtide_coordinator.config.resolved import prepare
 from lowtide_coordinator.storage.description import describe
-from lowtide_core.errors import Refused
+from lowtide_core.errors import Failed, Refused
 from lowtide_core.learning.workloads.closed_form import FixedFeatures
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.policy import DRY_RUN, REPLAY, TESTBED
@@ -62,6 +62,26 @@ def test_an_extension_adds_the_devices_that_were_missing(plain, tmp_path):
     run = replay(tmp_path / "run", {"fleet.dropout": 0.4, "rounds": 20})
     assert sum(int(row["merged"]) for row in read_csv(run.folder / "rounds.csv")) == 6
     assert weights(run)["1.weight"] == pytest.approx(weights(plain)["1.weight"], abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"rounds": 1}, SECURE | {"privacy.min_devices": 3}], ids=str)
+def test_a_model_that_lacks_devices_says_so(plain, tmp_path, settings):
+    summary = replay(tmp_path / "run", settings | {"fleet.dropout": 0.4}, train=False).summary
+    counted, missing = int(summary.metrics["devices_counted"]), [p for p in summary.problems if p.flag == "short"]
+    assert len(missing) == 6 - counted > 0
+    assert f"{counted} of 6 devices" in missing[0].cause
+    assert not plain.summary.flagged_rounds
+
+
+def test_sums_that_a_quorum_discards_are_sent_again(tmp_path):
+    run = replay(tmp_path / "run", {"fleet.dropout": 0.4, "timing.quorum": 1, "rounds": 30}, train=False)
+    assert "no-quorum" in run.rounds[0].flags
+    assert len(run.rounds[1].devices) == 6
+
+
+def test_devices_that_are_never_free_together_are_told_why_there_is_no_secure_sum(tmp_path):
+    with pytest.raises(Failed, match=r"fewer than 4 devices \(privacy.min_devices\)"):
+        replay(tmp_path / "run", {"privacy.secure_aggregation": True, "clock.round": "1h"}, train=False)
 
 
 def test_a_dry_run_has_the_same_grams(plain, tmp_path):
@@ -146,6 +166,7 @@ def test_secure_aggregation_is_the_default_on_a_testbed_alone():
         ({"recipe": "frugal", "algorithm.name": "closed-form"}, "frugal"),
         ({"reinforcement.environment": "robot-grid"}, "built-in trainer"),
         ({"selection.strategy": "oort"}, "no device computes one"),
+        ({"fleet.devices": 200_000}, "Lower fleet.devices"),
         ({"model.args.features": 5000}, "at most 4096"),
         ({"recipe": "plain", "selection.strategy": "one-turn"}, "needs recipe"),
     ],
