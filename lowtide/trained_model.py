@@ -40,8 +40,11 @@ def trained_model(folder: Path, weights: Tensors) -> nn.Module:
         config, spec = records.unpack(stored, tuple[TaskConfig, ModelSpec])
     model = replace(config.model, name=description.experiment["model"]["name"])  # a cluster's worker had another path
     _warn_if_edited(model.name, description.hashes.get("model.name file"))
-    config = replace(config, model=model, training=replace(config.training, device="cpu"), head_only=False)
+    config = replace(config, model=model, training=replace(config.training, device="cpu"))
     built = _build(folder, config, spec, weights)
+    if config.head_only:  # the algorithm froze the other layers, and the caller may want to train them
+        for parameter in built.module.parameters():
+            parameter.requires_grad = parameter.is_floating_point()
     undo_scaling(module := built.module, config.data, built.feed.dtype)
     inner: nn.Module = module.model if isinstance(module, Pretrained) else module
     return inner.eval()

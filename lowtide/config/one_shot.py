@@ -11,7 +11,7 @@ from lowtide_core.learning.settings import RANDOM_FEATURES
 from lowtide_core.settings import TomlTable, merged
 
 ONE_SHOT = "one-shot"
-_FOR_MANY_TURNS = ("ca-fcs", "ca-fcs-periodic", "planned")  # their fairness rules hold of themselves with one turn each
+_FOR_MANY_TURNS = ("ca-fcs", "ca-fcs-periodic", "planned")  # they share out many turns fairly
 _COMPANY = 10  # devices in a round, at least
 _WEEK_S, _MOST_ROUNDS = 7 * 86_400, 32
 
@@ -23,7 +23,8 @@ def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: b
         require(name == CLOSED_FORM, "The recipe one-shot is the algorithm closed-form. Leave out algorithm.name.")
     elif not plain.is_one_shot:
         return table
-    size, given = plain.fleet.devices, table.get("selection", {})
+    size, strategy = plain.fleet.devices, table.get("selection", {}).get("strategy", "one-turn")
+    notes = list(plain.notes)
     defaults = {
         "algorithm": {"name": CLOSED_FORM},
         "selection": {"cleanest_hour": True, "per_round": min(size, max(_COMPANY, plain.privacy.min_devices or 0))},
@@ -31,11 +32,14 @@ def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: b
         "privacy": {"secure_aggregation": on_testbed and size > 1},
     }
     table = merged(defaults, table)
-    if given.get("strategy", "one-turn") in ("one-turn", *_FOR_MANY_TURNS):
+    if strategy in ("one-turn", *_FOR_MANY_TURNS):
         within = min(math.ceil(_WEEK_S / parse_duration(plain.clock.round)), plain.timing.horizon, _MOST_ROUNDS)
         table = merged({"selection": {"args": {"within": within}}}, table)
         table = merged(table, {"selection": {"strategy": "one-turn"}})
+        notes += [f"One-shot runs the strategy one-turn in place of {strategy}."] * (strategy != "one-turn")
     if plain.model.name in MODELS.built_in() and plain.model.name != RANDOM_FEATURES:
+        if "name" in table.get("model", {}) or "hidden" in plain.model.args:
+            notes.append(f"One-shot runs the model {RANDOM_FEATURES} in place of {plain.model.name}.")
         arguments = {key: value for key, value in plain.model.args.items() if key != "hidden"}  # that is the MLP's
         table = table | {"model": table.get("model", {}) | {"name": RANDOM_FEATURES, "args": arguments}}
-    return table
+    return table | {"notes": notes}

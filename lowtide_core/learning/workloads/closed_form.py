@@ -110,10 +110,13 @@ class FixedFeatures(Supervised):
         probe = {each.name: initial[each.name] - 100 for each in self.spec.parameters if len(each.shape) == 1}
         with self._loaded(initial | probe) as model, torch.no_grad():  # with that bias, a softmax or a ReLU shows
             head = head_of(model.module.eval())
+            fed = model.feed.blank(2)
+            for each in filter(torch.is_floating_point, fed.values() if isinstance(fed, dict) else [fed]):
+                each.uniform_()  # on zeros, a connection that skips the head would not show
             with capturing_features(model.module) as captured:
-                scores = model.scores(model.feed.blank(2))
+                scores = model.scores(fed)
             require(len(captured) == 1 and captured[0].shape == (2, head.in_features), NO_HEAD)
-            direct = head(captured[0].to(head.weight.dtype)).flatten()
+            direct = torch.nn.functional.linear(captured[0].to(head.weight.dtype), head.weight, head.bias).flatten()
             require(scores.numel() == len(direct) and scores.flatten().double().allclose(direct.double()), NO_HEAD)
         require(self._classifies or head.out_features == self.spec.classes, NO_HEAD)
         require(

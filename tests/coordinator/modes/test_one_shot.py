@@ -176,11 +176,53 @@ def test_what_one_turn_cannot_honour_is_refused(settings, cause):
         prepare(load_experiment(None, SMALL | settings), REPLAY)
 
 
-def test_a_model_that_does_not_end_in_its_linear_layer_is_refused(tmp_path):
-    source = "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.ReLU())"
-    (tmp_path / "own.py").write_text(source)
+OWN_MODELS = """
+from torch import nn
+
+class Skip(nn.Sequential):
+    def forward(self, x): return super().forward(x) + x.flatten(1)[:, :10]
+class Cosine(nn.Linear):
+    def forward(self, x): return super().forward(nn.functional.normalize(x))
+
+def relu(): return nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.ReLU())
+def skip(): return Skip(nn.Flatten(), nn.Linear(784, 10))
+def cosine(): return nn.Sequential(nn.Flatten(), Cosine(784, 10))
+def normed(): return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(784, 10)))
+def tied():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.Linear(10, 10), nn.Linear(10, 10))
+    model[3].weight = model[2].weight
+    return model
+def lazy(): return nn.Sequential(nn.Flatten(), nn.LazyLinear(20), nn.LazyLinear(10))
+def frozen(): return nn.Sequential(nn.Flatten(), nn.Linear(784, 20), nn.Linear(20, 10)).requires_grad_(False)
+"""
+
+
+def own_model(folder, name):
+    (folder / "own.py").write_text(OWN_MODELS)
+    return {"recipe": "one-shot", "model.name": f"{folder}/own.py:{name}", "data.samples_per_device": 20}
+
+
+@pytest.mark.parametrize("name", ["relu", "skip", "cosine", "normed", "tied"])
+def test_a_model_that_does_not_end_in_a_plain_linear_layer_is_refused(tmp_path, name):
     with pytest.raises(Refused, match="straight from its last"):
-        prepare(load_experiment(None, {"recipe": "one-shot", "model.name": f"{tmp_path}/own.py:build"}), DRY_RUN)
+        prepare(load_experiment(None, own_model(tmp_path, name)), DRY_RUN)
+
+
+@pytest.mark.parametrize("name", ["lazy", "frozen"])
+def test_a_lazy_or_frozen_model_is_solved_and_loads_for_further_training(tmp_path, name):
+    run = replay(tmp_path / "run", base=own_model(tmp_path, name))
+    assert run.summary.final_accuracy > 0.5
+    assert all(parameter.requires_grad for parameter in run.model().parameters())
+
+
+def test_the_notes_name_a_model_or_strategy_that_gave_way():
+    table = {"recipe": "one-shot", "notes": ["Mine."]}
+    assert resolve(table).notes == ("Mine.",)
+    notes = resolve(table | {"model": {"name": "cnn"}, "selection": {"strategy": "planned"}}).notes
+    assert notes[1:] == (
+        "One-shot runs the strategy one-turn in place of planned.",
+        "One-shot runs the model random-features in place of cnn.",
+    )
 
 
 def test_a_comparison_warns_that_the_models_differ(tmp_path):

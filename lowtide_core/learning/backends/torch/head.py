@@ -9,20 +9,25 @@ from torch import nn
 from lowtide_core.errors import require
 
 NO_HEAD = (
-    "The algorithm closed-form needs a model whose outputs come straight from its last nn.Linear, which has a bias and "
-    'takes one row for each sample. Choose such a model, or model.name = "random-features".'
+    "The algorithm closed-form needs a model whose outputs come straight from its last nn.Linear, in the order in "
+    "which its layers are defined. That layer must take one row for each sample, and have a plain weight and bias "
+    'that no other layer shares. Choose such a model, or model.name = "random-features".'
 )
 
 
 def head_of(module: nn.Module) -> nn.Linear:
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
-    require(layers and layers[-1].bias is not None, NO_HEAD)
+    require(layers and dict(layers[-1].named_parameters()).keys() == {"weight", "bias"}, NO_HEAD)
     return layers[-1]
 
 
 def freeze_all_but_head(module: nn.Module) -> None:
-    module.requires_grad_(False)
-    head_of(module).requires_grad_(True)
+    """Raises Refused if another layer shares the head's parameters, since solving would change the features."""
+    own = {id(parameter) for parameter in head_of(module).parameters()}
+    holders = [layer for layer in module.modules() if own & set(map(id, layer.parameters(recurse=False)))]
+    require(len(holders) == 1, NO_HEAD)
+    for parameter in module.parameters():
+        parameter.requires_grad = id(parameter) in own  # a lazy layer has no `requires_grad_` yet
 
 
 @contextlib.contextmanager

@@ -19,8 +19,8 @@ class Root(nn.Module):
 
 def build(shape: tuple[int, ...], classes: int, features: int = 800, kernel: int = 4, grid: int = 4) -> nn.Module:
     """Images get about `features` values, from `kernel`-wide filters that are averaged over `grid` by `grid` cells."""
-    sizes = features, kernel, grid
-    require(all(type(size) is int and 1 <= size <= 20_000 for size in sizes), "model.args takes sizes from 1 to 20000.")
+    for key, size in {"features": features, "kernel": kernel, "grid": grid}.items():
+        require(type(size) is int and 1 <= size <= 20_000, f"model.args.{key} must be a whole number from 1 to 20000.")
     is_image = len(shape) == 3 and min(shape[1:]) >= kernel > 1
     front = _convolution(shape, features, kernel, grid) if is_image else _projection(math.prod(shape), features)
     return nn.Sequential(front, nn.Linear(front(torch.zeros(1, *shape)).shape[1], classes))
