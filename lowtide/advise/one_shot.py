@@ -12,6 +12,7 @@ from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_core.errors import Refused
 from lowtide_core.learning import ridge
+from lowtide_core.learning.settings import RANDOM_FEATURES
 from lowtide_core.learning.workloads.closed_form import head_size
 from lowtide_core.settings import TomlTable
 
@@ -33,7 +34,13 @@ class OneShotAdvice:
 
 def as_trained(table: TomlTable, experiment: Experiment) -> Experiment:
     """The experiment itself. If that is one-shot, the same data and model under plain federated averaging."""
-    return resolve(_without_method(table)) if experiment.is_one_shot else experiment
+    if not experiment.is_one_shot:
+        return experiment
+    model = table.get("model", {})
+    if experiment.model.name == RANDOM_FEATURES != model.get("name"):  # its arguments do not fit the model it replaced
+        arguments = {key: value for key, value in model.get("args", {}).items() if key not in experiment.model.args}
+        model = model | {"args": arguments}
+    return resolve(_without_method(table) | {"model": model})
 
 
 def advise_one_shot(table: TomlTable, experiment: Experiment, advice: Advice) -> OneShotAdvice:
@@ -81,7 +88,7 @@ def one_shot_lines(advice: OneShotAdvice) -> Iterator[str]:
     yield f"{line}."
     yield (
         f"That changes the model, to a linear layer on {advice.features} fixed features. To see how well that does, "
-        "run `lowtide compare --vary recipe=plain,one-shot`."
+        "give the same experiment to `lowtide compare --vary recipe=plain,one-shot`."
     )
 
 

@@ -90,6 +90,7 @@ def _left_out(experiment: Experiment) -> tuple[str, ...]:
         "selection.extra": experiment.selection.extra,
         "[privacy], which rules out cfa and centralized": privacy.secure_aggregation or privacy.clip,
         "the mode fedbuff": experiment.mode == "fedbuff",
+        "one-shot learning, so each mode trains the network for all its rounds": experiment.is_one_shot,
     }
     return (*(f"fleet.{key}" for key in fleet.straggler_keys), *filter(others.get, others))
 

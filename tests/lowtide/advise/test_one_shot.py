@@ -22,6 +22,13 @@ def test_a_one_shot_experiment_is_set_against_plain_training():
     found = answer(Question(None, {"recipe": "one-shot"}))
     assert found.one_shot == answer(Question()).one_shot
     assert found.advice.scenario.rounds == 20
+    assert "one-shot" in found.left_out[0]
+
+
+def test_the_arguments_of_the_random_features_do_not_reach_the_plain_model():
+    found = answer(Question(None, {"recipe": "one-shot", "model.args": {"features": 64, "hidden": [10]}}))
+    assert found.one_shot.features == 64
+    assert found.advice.scenario.model_bytes == pytest.approx(4 * (785 * 10 + 11 * 10), rel=0.02)
 
 
 def test_the_advice_says_why_one_shot_does_not_fit():
