@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.carbon.one_shot DATA [--dataset mnist] [--model cnn] [--splits two] [--seeds 3] [--out DIR]
 
-DATA is the data set's folder. A run that has finished under --out is not run again: delete it after a change to the code.
+DATA is the data set's folder. A run that has finished under --out is not run again: delete it when the code changes.
 """
 
 from argparse import ArgumentParser, RawTextHelpFormatter
