@@ -36,7 +36,7 @@ def task_warnings(config: TaskConfig) -> tuple[str, ...]:
     data = config.data
     notes = list(data_notes(data, config.devices))
     notes += filter(None, [Partitions(data, config.devices, config.seed).reuse_note(load=False)])
-    is_raw = data.task == "regression" and data.target_scale is None
+    is_raw = data.task == "regression" and data.target_scale is None and not config.head_only
     if is_raw and (examples := _some_examples(config)) and far_from_unit(examples):
         notes.append(
             "The targets are far from unit scale and are not standardised for this model, so it may learn slowly "

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 from lowtide_coordinator.config.experiment import Stop
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, Progress, RoundRecord
 from lowtide_coordinator.storage.record import Description
+from lowtide_core.learning.algorithms import CLOSED_FORM
 from lowtide_core.learning.scores import POOLED_EXACTLY, RETURN, VALIDATION, Goal, goal_of
 from lowtide_core.learning.settings import FLOWER
 from lowtide_core.runtime.policy import POLICIES
@@ -21,7 +23,6 @@ _HELD_OUT = (
 )
 _ALL_HELD_OUT = "With no test set, the coordinator scores the model on the examples that all the devices hold out."
 _APPS_CLIENTS = "A round's score is the app's aggregate of its evaluation on that round's clients."
-_SCORED_ON_ALL = ("centralized", "split")  # the modes in which devices score nothing
 _PERSONAL = (
     "Each device keeps a part of the model to itself. A round's score is the mean, by samples, of each device's "
     "latest score for its own model on its own held-out data. The saved model is no device's."
@@ -59,7 +60,7 @@ class Score:
             name, meaning = f"devices' mean {short}", _PERSONAL
         elif scored_on == "devices":
             name, meaning = f"held-out {short}", _ALL_HELD_OUT
-            on_all = experiment["mode"] in _SCORED_ON_ALL and not POLICIES[description.kind].real_devices
+            on_all = _devices_score_nothing(experiment) and not POLICIES[description.kind].real_devices
             if not on_all and experiment["mode"] != "cfa":
                 name, meaning = f"selected devices' {name}", _HELD_OUT
             meaning += f" The {short} is the mean of theirs, by samples." * (metric not in POOLED_EXACTLY)
@@ -171,11 +172,15 @@ def score_notes(description: Description, progress: Progress, scores: Sequence[S
         yield f"The final model could not be scored for each device. {progress.final.problem}"
 
 
+def _devices_score_nothing(experiment: Mapping[str, Any]) -> bool:
+    return experiment["mode"] in ("centralized", "split") or experiment.get("algorithm", {}).get("name") == CLOSED_FORM
+
+
 def _lacks_test_set(description: Description) -> bool:
     """Of a run without scores: whether it is of the built-in trainer on real devices' own files."""
     experiment = description.experiment
     is_local = experiment["data"]["partition"] == "local" and not experiment.get("workload", {}).get("name")
-    return is_local and POLICIES[description.kind].real_devices and experiment["mode"] in _SCORED_ON_ALL
+    return is_local and POLICIES[description.kind].real_devices and _devices_score_nothing(experiment)
 
 
 def with_return(round: RoundRecord, description: Description) -> RoundRecord:
