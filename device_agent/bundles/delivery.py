@@ -55,6 +55,8 @@ class Delivery:
         """
         device, config, policy = self._device, self._run.config, self._device.code
         missing = [] if device.shared else parts.missing_parts(config, device.own)
+        if policy and (replaced := [part for part in parts.missing_parts(config, OwnFiles()) if part not in missing]):
+            self._machine.notify(f"Running this device's own code, and not the testbed's, for: {', '.join(replaced)}.")
         if policy and any(map(parts.is_traced, missing)) and (yield from traces()):
             missing = [part for part in missing if not parts.is_traced(part)]
         offer = (yield from self._offer(policy)) if missing and policy else None

@@ -132,6 +132,8 @@ def _prepare(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observ
     if len(fleet.without(ACCEPT_CODE, chosen)) < len(chosen) and (code := RunCode.of(experiment, resolved.config)):
         for line in describe_bundle(code):
             observer.notice(line)
+    for note in fleet.own_code_notes(resolved.config, chosen):
+        observer.notice(note)
     consents = [f"share_{need}" for need in resolved.config.needs] + [ACCEPT_CODE] * bool(code_parts)
     for consent in consents:
         refusing, is_code = fleet.without(consent, chosen), consent == ACCEPT_CODE

@@ -72,6 +72,7 @@ def test_a_devices_own_copy_is_used_and_nothing_is_sent(lab, settings):
     lab.edits = {name: {"workload": settings["workload.name"]} for name in "ab"}
     assert lab.run(settings).status == "finished"
     assert not bodies(lab, "a")
+    assert "a: Running this device's own code, and not the testbed's, for: workload." in lab.notices
 
 
 def test_a_bundle_is_downloaded_once_and_again_if_the_copy_is_damaged(lab, settings):
