@@ -104,7 +104,13 @@ def drive_on_testbed(
 
 def matching(enrolled: Mapping[str, Collection[str]], tags: Collection[str], names: Collection[str]) -> list[str]:
     """Of the enrolled devices with their tags, those that have all of `tags` and are among any `names`."""
-    return [name for name, own in enrolled.items() if {*tags} <= {*own} and (name in names or not names)]
+    tagged = (name for name, own in enrolled.items() if _has_tags(own, tags))
+    return [name for name in tagged if name in names or not names]
+
+
+def _has_tags(own: Collection[str], tags: Collection[str]) -> bool:
+    """In any case, since a spreadsheet capitalises what is typed into an inventory."""
+    return {*map(str.casefold, tags)} <= {*map(str.casefold, own)}
 
 
 def choose_devices(
@@ -118,7 +124,7 @@ def choose_devices(
     known = {tag for own in enrolled.values() for tag in own}
     for tag in tags:
         cure = suggestion(tag, known) if known else "`lowtide enroll --tag` gives a device one."
-        require(tag in known, f"fleet.tags has {tag!r}, and no enrolled device does. {cure}")
+        require(_has_tags(known, [tag]), f"fleet.tags has {tag!r}, and no enrolled device does. {cure}")
     chosen = matching(enrolled, tags, names)
     for name in names:
         require(name in enrolled, f"fleet.names has {name!r}, which is not enrolled. {suggestion(name, enrolled)}")

@@ -178,6 +178,13 @@ def test_a_run_that_uploads_data_takes_the_device_that_shares_it(testbed, checke
     assert read_queue(testbed)[0].devices == ("b",)
 
 
+def test_a_tag_takes_its_devices_whatever_its_case(testbed, tmp_path):
+    enroll(testbed, "b", tmp_path / "b.join", {"tags": ("Shelf",)}, again=True)
+    submit(testbed, {"fleet.tags": ["SHELF"]})
+    RunQueue(testbed, None, print).step()
+    assert read_queue(testbed)[0].devices == ("a", "b")
+
+
 def test_an_experiment_in_the_testbeds_place_is_named_as_that(testbed, tmp_path):
     with pytest.raises(Refused, match=r"is a file\. The testbed's folder comes first"):
         command("submit", tmp_path / "home/mine.toml", testbed.path)
