@@ -203,7 +203,7 @@ def describe(job: Job, *, served: bool) -> QueuedRun:
     elif job.is_cancelled and state.status == "queued":
         state, waits_for = replace(state, status="cancelled"), ""
     elif not served:
-        waits_for = "`lowtide serve`, which is not running"
+        waits_for = "`lowtide serve`, which is not running" + ", to cancel it" * job.is_cancelled
     elif job.is_cancelled or state.cause:
         waits_for = "its devices' last ledger rows"
     what = job.id, request.name, request.owner, state.status, state.devices, round, request.rounds

@@ -130,9 +130,9 @@ def cancel(
 
     opened = Testbed.open(testbed, as_owner=False)
     jobs = [find_job(opened, id) for id in dict.fromkeys(ids)]
-    for job in jobs:
-        require(job.state.status not in ("finished", "failed"), f"Run {job.id} has {job.state.status} already.")
-    for job in jobs:  # all before any is waited for, or the next would start on the devices that the first frees
+    stoppable = [job for job in jobs if job.state.status not in ("finished", "failed")]
+    require(stoppable, " ".join(f"Run {job.id} has {job.state.status} already." for job in jobs))
+    for job in stoppable:  # all before any is waited for, or the next would start on the devices that the first frees
         job.cancel()
     for job in jobs:
         run = describe(wait_for_end(opened, job.path), served=False)

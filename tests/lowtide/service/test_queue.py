@@ -198,6 +198,15 @@ def test_several_runs_are_cancelled_together_or_not_at_all(testbed):
     assert [job.is_cancelled for job in jobs] == [True, False, True]
 
 
+def test_a_run_that_has_just_finished_does_not_keep_the_others_from_being_cancelled(testbed, capsys):
+    jobs = submit(testbed).updated(status="finished"), submit(testbed).updated(status="running")
+    with pytest.raises(Refused, match="Run 1 has finished already"):
+        command("cancel", testbed.path, 1)
+    command("cancel", testbed.path, 1, 2)
+    assert [job.is_cancelled for job in jobs] == [False, True] and "Run 1 finished" in capsys.readouterr().out
+    assert read_queue(testbed)[1].waits_for == "`lowtide serve`, which is not running, to cancel it"
+
+
 @pytest.mark.skipif(os.name != "posix", reason="it needs file modes")
 def test_the_queue_is_private_until_its_owner_shares_it_and_then_a_submitter_needs_no_secret(testbed, monkeypatch):
     assert stat.S_IMODE(submit(testbed).path.parent.stat().st_mode) == 0o700
