@@ -15,13 +15,13 @@ def status_text(status: Status) -> str:
 def _lines(status: Status) -> Iterator[str]:
     yield f"{status.broker_problem}." if status.broker_problem else f"The broker at {status.broker} is up."
     for run in status.runs or filter(None, [status.run]):
-        named = f"Run {run.id}" if len(status.runs) > 1 else "Run"
+        named = f"Run {run.id}" if run.id else "Run"
         yield f"{named}: {run.state}, {run.round} of {run.rounds} rounds, in {run.folder}"
         yield from [f"  {run.cause}"] if run.cause else []
     width = max((len(device.name) for device in status.devices), default=0)
     for device in status.devices:
         trainings = "" if device.trainings is None else f"{device.trainings} training(s)"
-        trainings += f" in run {device.run}" if device.run and len(status.runs) > 1 else ""
+        trainings += f" in run {device.run}" if trainings and device.run and len(status.runs) > 1 else ""
         note = device.note or ("never seen" if device.state == "offline" and device.last_seen is None else "")
         yield f"  {device.name:{width}}  {device.state:14}  {'  '.join(filter(None, [trainings, note]))}"
         yield from (f"  {'':{width}}    {line}" for line in _health_lines(device, status.now))

@@ -86,19 +86,29 @@ class _Runs:
         self.running: list[RunStatus] = []
         self.members: dict[str, tuple[RunStatus, DeviceRecord]] = {}
         self._served = is_served(testbed)
-        self._reserved = {name for run in queue if run.status == "running" and self._served for name in run.devices}
+        under_way = [run for run in queue if run.status == "running"]
+        self.reserved = {name: run.id for run in under_way if self._served for name in run.devices}
         started = sorted((run for run in queue if run.started is not None), key=lambda run: run.started or 0)
         ids = {Path(run.folder): run.id for run in started}
         folders = [Path(run.folder) for run in started if run.status == "running" or run is started[-1]]
-        for run, devices in _read_runs(dict.fromkeys(filter(None, [*folders, testbed.latest_run()]))):
-            self.latest = run = replace(run, id=ids.get(Path(run.folder), ""))
+        folders = list(dict.fromkeys(filter(None, [*folders, testbed.latest_run()])))
+        found = {Path(run.folder): (run, devices) for run, devices in _read_runs(folders)}
+        for queued in under_way:  # one without a process is not dead: `serve` is about to start that, or will
+            if (folder := Path(queued.folder)) not in found or found[folder][0].state == "stopped":
+                state, cause = (
+                    "running" if self._served else "stopped",
+                    f"Waiting for {queued.waits_for or 'its process to start'}.",
+                )
+                found[folder] = RunStatus(queued.folder, state, queued.round, queued.rounds, cause), []
+        for folder, (run, devices) in found.items():
+            self.latest = run = replace(run, id=ids.get(folder, ""))
             if run.state == "running":
                 self.running.append(run)
                 self.members |= {device.name: (run, device) for device in devices}
 
     def is_idle(self, name: str) -> bool:
         """Outside `serve`, a coordinator hears every device."""
-        return name not in self.members and name not in self._reserved and (self._served or not self.running)
+        return name not in self.members and name not in self.reserved and (self._served or not self.running)
 
 
 def _read_runs(folders: Iterable[Path]) -> Iterable[tuple[RunStatus, list[DeviceRecord]]]:
@@ -123,8 +133,8 @@ def _status(testbed: Testbed, runs: _Runs, discovery: Discovery | None, host: st
             return replace(device, state="unknown")
         if name in runs.members:
             return _in_run(device, *runs.members[name], now)
-        if discovery is None:
-            return device
+        if discovery is None or name in runs.reserved:
+            return replace(device, run=runs.reserved.get(name, ""))
         if not runs.is_idle(name):
             return replace(device, state="not in the run")
         absent = "asleep" if device.state == "asleep" else "offline"

@@ -11,12 +11,15 @@ import pytest
 
 from lowtide.cli import app
 from lowtide.config.experiment_file import load_experiment
+from lowtide.monitoring.collector import Discovery
+from lowtide.monitoring.terminal import status_text
 from lowtide.runner.handle import Observer
 from lowtide.service import input_copies, submission
 from lowtide.service.queue import SERVE_LOCK, Job, queue_folder, read_jobs, read_queue
 from lowtide.service.runs import RunQueue
 from lowtide.testbed.coordinator import drive_on_testbed, run_on_testbed
 from lowtide.testbed.enrolment import enroll, revoke
+from lowtide.testbed.status import RunStatus, read_status
 from lowtide_core.errors import Refused
 from lowtide_core.locks import locked
 from tests.support.testbeds.lan import DEVICE, eventually, make_testbed
@@ -254,6 +257,21 @@ def test_a_run_waits_for_the_clean_hour_of_its_devices_own_grid(testbed, tmp_pat
     job, runs = submit(testbed, start_by=first + 9 * 3600.0), RunQueue(testbed, None, print)
     eventually(lambda: runs.step() or Job.read(job.path).state.start_at)
     assert Job.read(job.path).state.start_at == first + 5 * 3600 and read_queue(testbed)[0].status == "queued"
+
+
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_status_shows_a_run_without_a_process_as_waiting_and_keeps_its_devices_in_it(testbed, monkeypatch, was_killed):
+    job = submit(testbed, {"fleet.names": ["a"], "data.dataset": "sample"})
+    RunQueue(testbed, None, print).step()
+    monkeypatch.setattr("lowtide.testbed.status.discover", lambda *_: Discovery("", {"b"}))
+    dead = RunStatus(str(job.out), "stopped", 0, 2, "This run is dead."), []
+    monkeypatch.setattr("lowtide.testbed.status._read_runs", lambda _: [dead] * was_killed)
+    text = status_text(read_status(testbed))
+    assert "Run 1: stopped, 0 of 2" in text and "Waiting for `lowtide serve`, which is not running." in text
+    with locked(job.path.parent / SERVE_LOCK, ""):
+        status = read_status(testbed)
+    assert [(run.id, run.cause) for run in status.runs] == [("1", "Waiting for its process to start.")]
+    assert [(device.state, device.run) for device in status.devices] == [("offline", "1"), ("online", "")]
 
 
 def test_coordinator_is_refused_beside_serve_and_names_submit(testbed):
