@@ -7,6 +7,7 @@ import getpass
 import itertools
 import shutil
 import stat
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,8 @@ from lowtide_core.processes.supervisor import Crashed, supervise
 from lowtide_core.runtime.policy import TESTBED
 from lowtide_core.settings import as_table, merged
 
+_LACKS_FLOWER = "import importlib.util, sys; sys.exit(importlib.util.find_spec('flwr') is None)"
+
 
 class _Needs(NamedTuple):
     """What a run asks of the testbed."""
@@ -68,6 +71,7 @@ def submit(
     experiment = resolve(table, count := len(chosen))
     fleet = experiment.fleet
     if experiment.flower.app:  # neither the app's own environment nor the submitter's PATH goes into the queue
+        _check_flower(str(experiment.flower.python))
         table = merged(table, {"flower": {"python": experiment.flower.python}})
     require(
         fleet.devices <= count,
@@ -115,6 +119,15 @@ def _owner() -> str:
     with contextlib.suppress(KeyError, OSError):  # in a container, a user may have no name
         return getpass.getuser()
     return ""
+
+
+def _check_flower(python: str) -> None:
+    """The app itself is not loaded, since its ServerApp would then begin to run."""
+    try:
+        lacks = subprocess.run([python, "-c", _LACKS_FLOWER], stdin=subprocess.DEVNULL, capture_output=True).returncode
+    except OSError as error:
+        raise Refused(f"The app's interpreter {python} cannot be run: {error.strerror}.") from error
+    require(not lacks, f"Flower is not installed for {python}. Name the app's environment with flower.python.")
 
 
 def _check(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observer: Observer) -> _Needs:

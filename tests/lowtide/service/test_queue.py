@@ -1,9 +1,11 @@
 """Submitting and cancelling, and what the queue does before a run has a process."""
 
+import importlib.util
 import json
 import os
 import shutil
 import stat
+import sys
 import time
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.status import RunStatus, read_status
 from lowtide_core.errors import Refused
 from lowtide_core.locks import locked
+from tests.support import ROOT
 from tests.support.testbeds.lan import DEVICE, eventually, make_testbed
 
 WORKLOAD = """
@@ -138,6 +141,22 @@ def test_a_bad_experiment_is_refused_and_leaves_nothing_in_the_queue(testbed, ch
     with pytest.raises(Refused, match=cause):
         submit(testbed, settings)
     assert not list(queue_folder(testbed).iterdir())
+
+
+@pytest.mark.skipif(importlib.util.find_spec("flwr") is not None, reason="it needs a Python without Flower")
+def test_a_flower_app_is_refused_at_once_if_its_interpreter_lacks_flower(testbed, tmp_path, monkeypatch):
+    arguments = (
+        testbed,
+        ROOT / "examples/flower/numpy",
+        {"flower.python": sys.executable, "fleet.devices": 2},
+        None,
+        Observer(),
+    )
+    with pytest.raises(Refused, match=r"Flower is not installed for .* flower\.python"):
+        submission.submit(*arguments)
+    (tmp_path / "flwr.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert submission.submit(*arguments).id == "1"
 
 
 @pytest.mark.parametrize("out", ["queue/7", "private/results"])
