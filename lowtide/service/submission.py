@@ -41,6 +41,7 @@ from lowtide_core.processes.supervisor import Crashed, supervise
 from lowtide_core.runtime.policy import TESTBED
 from lowtide_core.settings import as_table, merged
 
+_NO_EXTENSION = "The queue extends no run; model.start_from goes on from one's model."
 _LACKS_FLOWER = "import importlib.util, sys; sys.exit(importlib.util.find_spec('flwr') is None)"
 
 
@@ -164,7 +165,7 @@ def _check_unused(out: Path, jobs: Sequence[Job]) -> None:
     earlier = [job for job in jobs if job.out == out]
     for job in earlier:
         require(job.has_ended, f"Run {job.id} of the queue writes to {out}. Choose another --out.")
-    require(not (out / DATABASE).exists(), f"{out} holds a run already. Choose another --out.")
+    require(not (out / DATABASE).exists(), f"{out} holds a run already. Choose another --out. {_NO_EXTENSION}")
     existing = next(path for path in (out, *out.parents) if path.exists())
     require(existing == out or existing.is_dir(), f"The folder {out} cannot be made: {existing} is a file.")
     if not earlier:

@@ -111,6 +111,9 @@ def test_the_same_experiment_twice_gives_two_runs_and_never_one_folder(testbed, 
     assert [first.id, second.id, third.id] == ["1", "2", "3"] and first.out != second.out
     with pytest.raises(Refused, match="Run 3 of the queue writes to"):
         submit(testbed, out=tmp_path / "home" / ".." / "out")
+    (tmp_path / "run.sqlite").touch()
+    with pytest.raises(Refused, match=r"holds a run already.*model\.start_from"):
+        submit(testbed, out=tmp_path)
 
 
 def test_a_run_that_enters_at_the_same_instant_gets_the_next_id(testbed, monkeypatch):
