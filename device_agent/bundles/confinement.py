@@ -182,7 +182,9 @@ def _libc(name: str, *arguments: int | bytes | None) -> int:
 
 
 def main() -> None:
-    limits = Confinement(**json.loads(sys.stdin.buffer.readline()))
+    if not (line := sys.stdin.buffer.readline()):  # the agent ended as it started this process
+        return
+    limits = Confinement(**json.loads(line))
     try:
         confine(limits)
     except OSError as error:

@@ -1,6 +1,8 @@
 """What a device refuses, before any process is started. tests/system/test_code_delivery.py runs the code."""
 
 import hashlib
+import subprocess
+import sys
 import zlib
 from dataclasses import replace
 
@@ -161,3 +163,8 @@ def test_code_is_never_run_as_root(lab, settings, monkeypatch):
         lab.edits["a"] = {"code_user": user}
         with pytest.raises(Refused, match=cause):
             lab.problems(settings)
+
+
+def test_the_codes_process_ends_quietly_if_the_agent_has_ended_before_it_is_set_up():
+    command = [sys.executable, "-m", "device_agent.bundles.confinement"]
+    assert subprocess.run(command, input=b"", capture_output=True, timeout=60).stderr == b""
