@@ -83,7 +83,8 @@ def _connected(address: Address) -> Iterator[tuple[http.client.HTTPSConnection, 
             yield line, line.sock.getpeercert(binary_form=True) or b""
     except (OSError, UnicodeError, http.client.HTTPException) as error:
         cause = getattr(error, "strerror", None) or "no whole answer came"  # never a stranger's own text
-        cure = "Check that `lowtide serve` runs there, and give the same command again."
+        cure = "Check that `lowtide serve` runs there, and that this is the port for pairing, not the broker's. "
+        cure += "Then give the same command again."
         raise Failed(f"Cannot pair with {address}: {cause}. {cure}") from error
 
 

@@ -185,6 +185,11 @@ def test_a_port_that_is_taken_does_not_stop_the_testbed(lab):
         assert "Devices cannot pair" in lab.said[0]
 
 
+def test_a_join_at_a_port_that_does_not_pair_points_to_the_port(lab):
+    with pytest.raises(Failed, match="the port for pairing, not the broker's"):
+        lab.join(address=Address("127.0.0.1", free_port()))
+
+
 def test_the_qr_code_fits_a_terminal_of_80_columns(lab):
     drawn = [line for line in cli("pair", lab.testbed.path, "phone", "--qr").splitlines() if "\N{FULL BLOCK}" in line]
     assert 20 < len(drawn) <= 40 and max(map(len, drawn)) <= 80
