@@ -91,6 +91,8 @@ def agents(testbed, *names, host=None, overrides=None):
         ]
         try:
             if overrides:  # an agent with its own code forks, which must not find this thread inside an import
+                # Nor inside SQLite, whose mutex would stay held in the child. It is the child that writes the log.
+                eventually(lambda: all((folder / name / "agent.log").exists() for name in names))
                 eventually(lambda: states(testbed, wait_s=0.1).items() >= {(name, "online") for name in names})
             yield
         finally:
