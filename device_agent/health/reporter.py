@@ -23,7 +23,7 @@ _ERRORS = re.compile(r"Cannot take part|Round \d+: (?!it is unavailable)|Cannot 
 _PUBLIC = re.compile(
     r"(Joining|Returning to) run |Run \S+ has finished|Waiting for an experiment|No coordinator answers|The agent"
     r"|Cannot reach the broker|Connected to the broker|The broker |Dropped a message|This device has no usable|  File "
-    r"|Running the testbed's bundle"
+    r"|Running the testbed's bundle|Running this device's own code"
 )
 _SECRET_NAMES = re.compile("TOKEN|PASSWORD|SECRET|_KEY$")
 _PRIVATE_KEYS = ("grid", "timezone", "hours", "meter", "profile", "production", "demand_response")

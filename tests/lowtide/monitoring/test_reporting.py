@@ -183,3 +183,9 @@ def test_only_a_device_that_shares_its_details_says_how_long_it_sleeps(lab):
         said[shares] = [a.packet.message.sleep_s for a in sent(agent.handle(events.Tick(), agent.port.now), Health)]
         lab.world.crash(NAME)
     assert list(said.values()) == [[], [28_800.0]]
+
+
+def test_a_device_that_keeps_its_details_private_still_says_whose_code_it_runs(tmp_path):
+    reporter = Reporter(("logs",), DeviceLog(tmp_path), Sensors(Place(tmp_path)), tmp_path / "ledger.csv", Software())
+    reporter.say(line := "Running this device's own code, and not the testbed's, for: workload.")
+    assert [sent.text for sent in reporter.report(1).log] == [line]
