@@ -7,6 +7,7 @@ import getpass
 import itertools
 import shutil
 import stat
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,9 @@ from lowtide_core.processes.supervisor import Crashed, supervise
 from lowtide_core.runtime.policy import TESTBED
 from lowtide_core.settings import as_table, merged
 
+_NO_EXTENSION = "The queue extends no run; model.start_from goes on from one's model."
+_LACKS_FLOWER = "import importlib.util, sys; sys.exit(importlib.util.find_spec('flwr') is None)"
+
 
 class _Needs(NamedTuple):
     """What a run asks of the testbed."""
@@ -68,6 +72,7 @@ def submit(
     experiment = resolve(table, count := len(chosen))
     fleet = experiment.fleet
     if experiment.flower.app:  # neither the app's own environment nor the submitter's PATH goes into the queue
+        _check_flower(str(experiment.flower.python))
         table = merged(table, {"flower": {"python": experiment.flower.python}})
     require(
         fleet.devices <= count,
@@ -117,6 +122,15 @@ def _owner() -> str:
     return ""
 
 
+def _check_flower(python: str) -> None:
+    """The app itself is not loaded, since its ServerApp would then begin to run."""
+    try:
+        lacks = subprocess.run([python, "-c", _LACKS_FLOWER], stdin=subprocess.DEVNULL, capture_output=True).returncode
+    except OSError as error:
+        raise Refused(f"The app's interpreter {python} cannot be run: {error.strerror}.") from error
+    require(not lacks, f"Flower is not installed for {python}. Name the app's environment with flower.python.")
+
+
 def _check(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observer: Observer) -> _Needs:
     check = functools.partial(_prepare, experiment, fleet, chosen)
     try:
@@ -132,6 +146,8 @@ def _prepare(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observ
     if len(fleet.without(ACCEPT_CODE, chosen)) < len(chosen) and (code := RunCode.of(experiment, resolved.config)):
         for line in describe_bundle(code):
             observer.notice(line)
+    for note in fleet.own_code_notes(resolved.config, chosen):
+        observer.notice(note)
     consents = [f"share_{need}" for need in resolved.config.needs] + [ACCEPT_CODE] * bool(code_parts)
     for consent in consents:
         refusing, is_code = fleet.without(consent, chosen), consent == ACCEPT_CODE
@@ -149,7 +165,7 @@ def _check_unused(out: Path, jobs: Sequence[Job]) -> None:
     earlier = [job for job in jobs if job.out == out]
     for job in earlier:
         require(job.has_ended, f"Run {job.id} of the queue writes to {out}. Choose another --out.")
-    require(not (out / DATABASE).exists(), f"{out} holds a run already. Choose another --out.")
+    require(not (out / DATABASE).exists(), f"{out} holds a run already. Choose another --out. {_NO_EXTENSION}")
     existing = next(path for path in (out, *out.parents) if path.exists())
     require(existing == out or existing.is_dir(), f"The folder {out} cannot be made: {existing} is a file.")
     if not earlier:

@@ -16,6 +16,7 @@ from lowtide.runner.handle import Observer, RunHandle, open_run
 from lowtide.runner.live import coordinate
 from lowtide.runner.runs import default_folder
 from lowtide.runner.supervised import supervise_run
+from lowtide.service.fleet import Fleet
 from lowtide.service.queue import is_served
 from lowtide.testbed.code import with_code
 from lowtide.testbed.folder import Testbed
@@ -91,6 +92,9 @@ def drive_on_testbed(
         testbed.note_run(handle.folder.path)
         handle.has_neighbours = has_neighbours
         if not handle.folder.store.progress().fleet_joined:
+            for note in Fleet.enrolled_in(testbed).own_code_notes(handle.resolved.config, devices):
+                observer.notice(note)
+                handle.folder.add_note(note)
             observer.notice(_awaited(handle.resolved.experiment, len(devices)))
         event_loop.run(driver(handle, endpoint, devices))
 
@@ -100,7 +104,13 @@ def drive_on_testbed(
 
 def matching(enrolled: Mapping[str, Collection[str]], tags: Collection[str], names: Collection[str]) -> list[str]:
     """Of the enrolled devices with their tags, those that have all of `tags` and are among any `names`."""
-    return [name for name, own in enrolled.items() if {*tags} <= {*own} and (name in names or not names)]
+    tagged = (name for name, own in enrolled.items() if _has_tags(own, tags))
+    return [name for name in tagged if name in names or not names]
+
+
+def _has_tags(own: Collection[str], tags: Collection[str]) -> bool:
+    """In any case, since a spreadsheet capitalises what is typed into an inventory."""
+    return {*map(str.casefold, tags)} <= {*map(str.casefold, own)}
 
 
 def choose_devices(
@@ -114,7 +124,7 @@ def choose_devices(
     known = {tag for own in enrolled.values() for tag in own}
     for tag in tags:
         cure = suggestion(tag, known) if known else "`lowtide enroll --tag` gives a device one."
-        require(tag in known, f"fleet.tags has {tag!r}, and no enrolled device does. {cure}")
+        require(_has_tags(known, [tag]), f"fleet.tags has {tag!r}, and no enrolled device does. {cure}")
     chosen = matching(enrolled, tags, names)
     for name in names:
         require(name in enrolled, f"fleet.names has {name!r}, which is not enrolled. {suggestion(name, enrolled)}")

@@ -1,23 +1,30 @@
 """Submitting and cancelling, and what the queue does before a run has a process."""
 
+import importlib.util
 import json
 import os
 import shutil
 import stat
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from lowtide.cli import app
+from lowtide.config.experiment_file import load_experiment
+from lowtide.monitoring.collector import Discovery
+from lowtide.monitoring.terminal import status_text
 from lowtide.runner.handle import Observer
 from lowtide.service import input_copies, submission
 from lowtide.service.queue import SERVE_LOCK, Job, queue_folder, read_jobs, read_queue
 from lowtide.service.runs import RunQueue
-from lowtide.testbed.coordinator import run_on_testbed
+from lowtide.testbed.coordinator import drive_on_testbed, run_on_testbed
 from lowtide.testbed.enrolment import enroll, revoke
+from lowtide.testbed.status import RunStatus, read_status
 from lowtide_core.errors import Refused
 from lowtide_core.locks import locked
+from tests.support import ROOT
 from tests.support.testbeds.lan import DEVICE, eventually, make_testbed
 
 WORKLOAD = """
@@ -104,6 +111,9 @@ def test_the_same_experiment_twice_gives_two_runs_and_never_one_folder(testbed, 
     assert [first.id, second.id, third.id] == ["1", "2", "3"] and first.out != second.out
     with pytest.raises(Refused, match="Run 3 of the queue writes to"):
         submit(testbed, out=tmp_path / "home" / ".." / "out")
+    (tmp_path / "run.sqlite").touch()
+    with pytest.raises(Refused, match=r"holds a run already.*model\.start_from"):
+        submit(testbed, out=tmp_path)
 
 
 def test_a_run_that_enters_at_the_same_instant_gets_the_next_id(testbed, monkeypatch):
@@ -136,6 +146,22 @@ def test_a_bad_experiment_is_refused_and_leaves_nothing_in_the_queue(testbed, ch
     assert not list(queue_folder(testbed).iterdir())
 
 
+@pytest.mark.skipif(importlib.util.find_spec("flwr") is not None, reason="it needs a Python without Flower")
+def test_a_flower_app_is_refused_at_once_if_its_interpreter_lacks_flower(testbed, tmp_path, monkeypatch):
+    arguments = (
+        testbed,
+        ROOT / "examples/flower/numpy",
+        {"flower.python": sys.executable, "fleet.devices": 2},
+        None,
+        Observer(),
+    )
+    with pytest.raises(Refused, match=r"Flower is not installed for .* flower\.python"):
+        submission.submit(*arguments)
+    (tmp_path / "flwr.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert submission.submit(*arguments).id == "1"
+
+
 @pytest.mark.parametrize("out", ["queue/7", "private/results"])
 def test_results_do_not_go_among_the_testbeds_own_files(testbed, out):
     with pytest.raises(Refused, match="the testbed's own files"):
@@ -156,11 +182,32 @@ def test_submit_lists_the_files_that_are_sent_and_the_devices_that_would_refuse_
     assert read_jobs(testbed)[-1].request.consents == ("accept_code",)
 
 
+def test_submit_and_the_runs_notes_name_a_device_whose_own_copy_replaces_the_code(testbed, checked, tmp_path, capsys):
+    enroll(testbed, "b", tmp_path / "b.join", {"workload": "old.py:Old", "model": "net.py:Net"}, again=True)
+    note = "The join file of b names its own workload, which runs there in place of this run's."
+    command("submit", testbed.path, tmp_path / "home/mine.toml")
+    assert [line for line in capsys.readouterr().err.splitlines() if "names its own" in line] == [note]
+
+    async def read_notes(handle, *_):
+        raise Refused(str(handle.folder.store.description().notes))
+
+    experiment = load_experiment(tmp_path / "home/mine.toml", {})
+    with pytest.raises(Refused, match=note):
+        drive_on_testbed(testbed, experiment, tmp_path / "out", ["a", "b"], None, read_notes, Observer())
+
+
 def test_a_run_that_uploads_data_takes_the_device_that_shares_it(testbed, checked, tmp_path):
     enroll(testbed, "b", tmp_path / "b.join", {"share_data": True}, again=True)
     submission.submit(testbed, None, {"mode": "centralized", "fleet.devices": 1}, None, Observer())
     RunQueue(testbed, None, print).step()
     assert read_queue(testbed)[0].devices == ("b",)
+
+
+def test_a_tag_takes_its_devices_whatever_its_case(testbed, tmp_path):
+    enroll(testbed, "b", tmp_path / "b.join", {"tags": ("Shelf",)}, again=True)
+    submit(testbed, {"fleet.tags": ["SHELF"]})
+    RunQueue(testbed, None, print).step()
+    assert read_queue(testbed)[0].devices == ("a", "b")
 
 
 def test_an_experiment_in_the_testbeds_place_is_named_as_that(testbed, tmp_path):
@@ -174,6 +221,15 @@ def test_several_runs_are_cancelled_together_or_not_at_all(testbed):
         command("cancel", testbed.path, 2, 4)
     command("cancel", testbed.path, 1, 3)
     assert [job.is_cancelled for job in jobs] == [True, False, True]
+
+
+def test_a_run_that_has_just_finished_does_not_keep_the_others_from_being_cancelled(testbed, capsys):
+    jobs = submit(testbed).updated(status="finished"), submit(testbed).updated(status="running")
+    with pytest.raises(Refused, match="Run 1 has finished already"):
+        command("cancel", testbed.path, 1)
+    command("cancel", testbed.path, 1, 2)
+    assert [job.is_cancelled for job in jobs] == [False, True] and "Run 1 finished" in capsys.readouterr().out
+    assert read_queue(testbed)[1].waits_for == "`lowtide serve`, which is not running, to cancel it"
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs file modes")
@@ -223,6 +279,21 @@ def test_a_run_waits_for_the_clean_hour_of_its_devices_own_grid(testbed, tmp_pat
     job, runs = submit(testbed, start_by=first + 9 * 3600.0), RunQueue(testbed, None, print)
     eventually(lambda: runs.step() or Job.read(job.path).state.start_at)
     assert Job.read(job.path).state.start_at == first + 5 * 3600 and read_queue(testbed)[0].status == "queued"
+
+
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_status_shows_a_run_without_a_process_as_waiting_and_keeps_its_devices_in_it(testbed, monkeypatch, was_killed):
+    job = submit(testbed, {"fleet.names": ["a"], "data.dataset": "sample"})
+    RunQueue(testbed, None, print).step()
+    monkeypatch.setattr("lowtide.testbed.status.discover", lambda *_: Discovery("", {"b"}))
+    dead = RunStatus(str(job.out), "stopped", 0, 2, "This run is dead."), []
+    monkeypatch.setattr("lowtide.testbed.status._read_runs", lambda _: [dead] * was_killed)
+    text = status_text(read_status(testbed))
+    assert "Run 1: stopped, 0 of 2" in text and "Waiting for `lowtide serve`, which is not running." in text
+    with locked(job.path.parent / SERVE_LOCK, ""):
+        status = read_status(testbed)
+    assert [(run.id, run.cause) for run in status.runs] == [("1", "Waiting for its process to start.")]
+    assert [(device.state, device.run) for device in status.devices] == [("offline", "1"), ("online", "")]
 
 
 def test_coordinator_is_refused_beside_serve_and_names_submit(testbed):
