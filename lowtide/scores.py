@@ -13,7 +13,7 @@ SCORINGS: dict[DeviceScoring, str] = {
     "own-model": "each device's own model, as it last scored that",
     "training": "each device's last training, so not held-out data",
 }
-_MOST_OTHERS = 6
+_MAX_OTHERS = 6
 
 
 def shown_as(score: Score) -> Callable[[float], str]:
@@ -23,7 +23,7 @@ def shown_as(score: Score) -> Callable[[float], str]:
 def other_scores(summary: Summary) -> list[tuple[Score, float]]:
     """The last values of the first few beside the run's own, but for the loss, which means little to a reader."""
     values = ((score, summary.metrics[score.metric]) for score in summary.other_scores if score.metric != "loss")
-    return [(score, value) for score, value in values if value is not None][:_MOST_OTHERS]
+    return [(score, value) for score, value in values if value is not None][:_MAX_OTHERS]
 
 
 def saved_model(summary: Summary) -> tuple[str, str] | None:

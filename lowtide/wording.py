@@ -16,7 +16,7 @@ PARTS: dict[str, tuple[str, ...]] = {"training": ("training",), "server": ("serv
 PARTS["other"] = tuple(a for a in get_args(Activity) if not any(a in part for part in PARTS.values()))
 
 _STOPPED = {"failed": "This run failed", "cancelled": "This run was cancelled", "killed": "This run is dead"}
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def part_grams(grams: Mapping[str, float], part: str) -> float:
@@ -59,10 +59,10 @@ def saving(share: float) -> str:
 def _named(causes: list[tuple[str, str]]) -> str:
     """Devices with one cause share its mention."""
     by_cause: dict[str, list[str]] = {}
-    for device, cause in causes[:_MOST_NAMED]:
+    for device, cause in causes[:_MAX_NAMED]:
         by_cause.setdefault(cause.rstrip("."), []).append(device)
     parts = [f"{', '.join(devices)} ({cause})" for cause, devices in by_cause.items()]
-    more = f"; and {len(causes) - _MOST_NAMED:,} more" if len(causes) > _MOST_NAMED else ""
+    more = f"; and {len(causes) - _MAX_NAMED:,} more" if len(causes) > _MAX_NAMED else ""
     return f": {'; '.join(parts)}{more}" if parts else ""
 
 

@@ -28,7 +28,7 @@ Arguments: TypeAlias = dict[str, Any]  # a table that goes to users' code as key
 _TYPE_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 _TYPE_NAMES |= {date: "a date", datetime: "a time"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_DEEPEST_KEY, _MOST_ENTRIES = 32, 100_000
+_DEEPEST_KEY, _MAX_ENTRIES = 32, 100_000
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_DEEPEST_KEY}}}""")
 
 
@@ -36,8 +36,8 @@ def parse_toml(text: str) -> TomlTable:
     """Raises ValueError. tomllib's memory grows with the square of a key's depth, and by 1 kB for each table."""
     if _DEEP_KEY.search(text):
         raise ValueError(f"a key is nested more than {_DEEPEST_KEY} levels deep")
-    if sum(map(text.count, ".,=[{")) > _MOST_ENTRIES:
-        raise ValueError(f"it has more than {_MOST_ENTRIES} keys and values")
+    if sum(map(text.count, ".,=[{")) > _MAX_ENTRIES:
+        raise ValueError(f"it has more than {_MAX_ENTRIES} keys and values")
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -43,7 +43,7 @@ from lowtide_profiles.importing import import_dump
 from tests.lowtide_core.grid import test_exports, test_traces
 from tests.profiles import test_batterystats
 
-MOST_BYTES, MOST_CPU_S, MOST_MEMORY_KB = 256 << 10, 1, 200_000
+MAX_BYTES, MAX_CPU_S, MAX_MEMORY_KB = 256 << 10, 1, 200_000
 WORDS = [
     *("0", "-1", "1e999", "1e308", "nan", "inf", "24:00", "00:00", "02:30", "+25:99", "Z", "T", "%", "mW", "Wh", "/m2"),
     *("0001-01-01", "9999-12-31T23:59-14:00", "2024-02-29", "2024-03-31", "UTC", "CET", "(CEST)", "Europe/Berlin"),
@@ -85,7 +85,7 @@ def mutate(content, corpus, rng):
             case 7:  # repetition is what shows quadratic work
                 piece = rng.choice((stretch, word)) or b" "
                 content = before + piece * (rng.choice((20, 20, 300, 100_000)) // len(piece) + 2) + after
-    return content[:MOST_BYTES]
+    return content[:MAX_BYTES]
 
 
 def mutate_packet(content, corpus, rng):
@@ -179,7 +179,7 @@ def outcome(check, path, options):
     """Whether it was read or refused, or else the fault and where it arose."""
     before_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     try:
-        signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
         check(path, options)
         result = "read"
     except (Refused, Malformed):
@@ -191,7 +191,7 @@ def outcome(check, path, options):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     grown_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kb
-    return "memory" if grown_kb > MOST_MEMORY_KB * (1024 if sys.platform == "darwin" else 1) else result
+    return "memory" if grown_kb > MAX_MEMORY_KB * (1024 if sys.platform == "darwin" else 1) else result
 
 
 def fuzz(name, seconds, seed, out):

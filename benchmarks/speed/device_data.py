@@ -13,7 +13,7 @@ from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 from lowtide_core.data.settings import Data
-from lowtide_core.learning.settings import OwnFiles, TaskConfig
+from lowtide_core.learning.settings import LocalFiles, TaskConfig
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.runtime.policy import TESTBED
 
@@ -35,7 +35,7 @@ def device(label, task_config, model_spec):
 
 def main(dataset, folder):
     task_config = TaskConfig(0, 100, Data(dataset, folder))
-    model_spec, own = build_workload(task_config, TESTBED).spec, task_config.with_own_files(OwnFiles(data=folder))
+    model_spec, own = build_workload(task_config, TESTBED).spec, task_config.with_local_files(LocalFiles(data=folder))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LOWTIDE_CACHE"] = cache
         for label in ("First load", "Later loads"):

@@ -12,7 +12,7 @@ from lowtide_core.protocol import records
 
 FORMAT = 1
 _KEPT_DAYS = 28
-_LEAST_DAYS = 3  # on which an hour was seen, before it is judged
+_MIN_DAYS = 3  # on which an hour was seen, before it is judged
 _USUAL = 0.7
 
 
@@ -52,7 +52,7 @@ class ChargingHistory:
     def hours(self) -> tuple[int, ...]:
         """Those mostly spent charging, or else the likeliest. All of them, until there is something to go by."""
         by_hour = {hour: [seen for seen in self.seen if seen.hour == hour] for hour in ALL_HOURS}
-        known = {hour: days for hour, days in by_hour.items() if len(days) >= _LEAST_DAYS}
+        known = {hour: days for hour, days in by_hour.items() if len(days) >= _MIN_DAYS}
         shares = {hour: fmean(seen.charging / max(1, seen.looks) for seen in days) for hour, days in known.items()}
         best = max(shares.values(), default=0.0)
         return tuple(hour for hour, share in shares.items() if share >= min(_USUAL, best)) if best else ALL_HOURS

@@ -9,7 +9,7 @@ from lowtide_core.errors import Refused
 from lowtide_core.files import read_bytes, write_atomically
 from lowtide_core.protocol.records import Blob
 
-MOST_BUNDLES, MOST_BYTES = 16, 256 << 20
+MAX_BUNDLES, MAX_BYTES = 16, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,5 @@ class BundleCache:
         others = sorted(set(self.folder.iterdir()) - {new}, key=lambda path: -path.stat().st_mtime_ns)
         total = len(archive)
         for count, path in enumerate(others, 2):
-            if (total := total + path.stat().st_size) > MOST_BYTES or count > MOST_BUNDLES:
+            if (total := total + path.stat().st_size) > MAX_BYTES or count > MAX_BUNDLES:
                 path.unlink()

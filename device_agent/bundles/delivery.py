@@ -23,7 +23,7 @@ from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.data.datasets import DATASETS, DataUnavailable
 from lowtide_core.errors import Refused, require
 from lowtide_core.files import cache_folder
-from lowtide_core.learning.settings import OwnFiles, TaskConfig
+from lowtide_core.learning.settings import LocalFiles, TaskConfig
 from lowtide_core.learning.workloads import open_workload
 from lowtide_core.packages import install_command
 from lowtide_core.plugins import is_file_reference, split_reference
@@ -54,8 +54,8 @@ class Delivery:
         `traces` asks whether the run's model, loss and metrics can come as graphs.
         """
         device, config, policy = self._device, self._run.config, self._device.code
-        missing = [] if device.shared else parts.missing_parts(config, device.own)
-        if policy and (replaced := [part for part in parts.missing_parts(config, OwnFiles()) if part not in missing]):
+        missing = [] if device.simulated_learner else parts.missing_parts(config, device.own)
+        if policy and (replaced := parts.replaced_parts(config, device.own)):
             self._machine.notify(f"Running this device's own code, and not the testbed's, for: {', '.join(replaced)}.")
         if policy and any(map(parts.is_traced, missing)) and (yield from traces()):
             missing = [part for part in missing if not parts.is_traced(part)]
@@ -85,8 +85,8 @@ class Delivery:
         host = self._host = CodeHost(functools.partial(self._start, policy, cache, offer.digest, own), policy)
         opening = Opening(parts.packed_config(config, self._run.device_index), own, entry_points, config.timeout_s)
         yield from compute(lambda: host.set_up(Frame("open", body=records.pack(opening))))
-        local = yield from compute(lambda: open_workload(config.task_config.public(), config.model_spec))
-        algorithm, seed = config.algorithm.public(), config.task_config.seed
+        local = yield from compute(lambda: open_workload(config.task_config.for_devices(), config.model_spec))
+        algorithm, seed = config.algorithm.for_devices(), config.task_config.seed
         codec = UpdateCodec(algorithm.shared_spec(config.model_spec), config.compression, seed, algorithm.extras_bytes)
         if isinstance(local, FlowerWorkload):
             return Learner(replace(local, client=DeliveredClient(host.call)), codec)
@@ -120,15 +120,15 @@ class Delivery:
         run.code_offer = nonce + signed
         return offer
 
-    def _ask(self, subject: str, body: bytes, most_bytes: int) -> Coroutine[Blob]:
+    def _ask(self, subject: str, body: bytes, max_bytes: int) -> Coroutine[Blob]:
         try:
             calls, round = self._machine.calls, self._run.round
-            return (yield from calls.call(topics.COORDINATOR, subject, round, body, most_bytes=most_bytes))
+            return (yield from calls.call(topics.COORDINATOR, subject, round, body, max_bytes=max_bytes))
         except Declined as error:
             self._run.code_offer = b""  # so that a restart asks for the present one
             raise Refused(f"The run's code was refused or not sent: {error}.") from error
 
-    def _start(self, policy: CodePolicy, cache: "BundleCache", digest: bytes, own: OwnFiles) -> "CodeProcess":
+    def _start(self, policy: CodePolicy, cache: "BundleCache", digest: bytes, own: LocalFiles) -> "CodeProcess":
         from device_agent.bundles.flower import places_of
         from device_agent.bundles.process import CodeProcess
 
@@ -158,7 +158,7 @@ def _check(entry_points: dict[str, EntryPoint], device: str) -> None:
     )
 
 
-def _own_paths(own: OwnFiles) -> Iterator[Path]:
+def _own_paths(own: LocalFiles) -> Iterator[Path]:
     for name in filter(None, (own.data, own.model, own.environment, own.workload, own.algorithm, own.tokenizer)):
         if is_file_reference(name):
             file = UserFile.read(split_reference(name)[0])
@@ -167,7 +167,7 @@ def _own_paths(own: OwnFiles) -> Iterator[Path]:
             yield Path(name)
 
 
-def _cached_files(config: TaskConfig, own: OwnFiles) -> Iterator[tuple[str, Path]]:
+def _cached_files(config: TaskConfig, own: LocalFiles) -> Iterator[tuple[str, Path]]:
     """Public downloads that the code's process finds in its own folder. The agent makes them, so that they last."""
     if hub.is_pretrained(own.model or "") or own.tokenizer:
         home = os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface"

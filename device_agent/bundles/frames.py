@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lowtide_core.bundles.offer import EntryPoint
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.learning.workloads.interface import Metrics, Update
 from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors, pack_arrays, unpack_arrays
@@ -56,7 +56,7 @@ class Opening:
     """The body of the first call."""
 
     config: bytes  # a CodeConfig, as it was authenticated
-    own: OwnFiles
+    own: LocalFiles
     entry_points: dict[str, EntryPoint]  # of the parts that the device has no copy of
     timeout_s: float  # the run's
 

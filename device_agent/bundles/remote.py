@@ -15,7 +15,7 @@ from device_agent.bundles.policy import CodePolicy
 from device_agent.bundles.process import CodeProcess
 from device_agent.runtime.interruption import Interrupted
 from device_agent.runtime.learner import Learner, LocalState
-from lowtide_core.accounting.cost import OwnWork, WorkSize
+from lowtide_core.accounting.cost import CustomWork, WorkSize
 from lowtide_core.data.datasets import DataUnavailable
 from lowtide_core.errors import Failed, Refused, require
 from lowtide_core.exits import printable
@@ -35,7 +35,7 @@ from lowtide_core.protocol.records import Blob
 T = TypeVar("T")
 
 _CLOSING_S = 1.0
-_MOST_METRICS = 1024  # as in a TaskResult
+_MAX_METRICS = 1024  # as in a TaskResult
 
 
 class CodeHost:
@@ -136,7 +136,7 @@ class RemoteWorkload(ResolvedWorkload):
         answer = self._host.set_up(Frame("on_device"))
         self._knows_samples, self._why_no_code = bool(answer.number), printable(answer.text)
         if self.spec.work is not None and self.spec.work.origin == "unknown":  # the device has sized it in a trial
-            self.spec = replace(self.spec, work=records.unpack(answer.body, OwnWork))
+            self.spec = replace(self.spec, work=records.unpack(answer.body, CustomWork))
         return self
 
     def with_partition(self, partition: Blob) -> Self:
@@ -249,7 +249,7 @@ class RemoteLearner(Learner):
 def _checked(update: Update, like: Tensors) -> Update:
     tensors = user_code.as_model(update.tensors, like, "The trained model")
     require(is_finite(tensors) and is_finite(update.extras), DIVERGED)
-    require(len(update.metrics) <= _MOST_METRICS, f"The training has over {_MOST_METRICS} metrics.")
+    require(len(update.metrics) <= _MAX_METRICS, f"The training has over {_MAX_METRICS} metrics.")
     return replace(update, tensors=tensors, weight=user_code.as_weight(update.weight, "The training's weight"))
 
 

@@ -24,7 +24,7 @@ from lowtide_core.compression.update_codec import UpdateCodec
 from lowtide_core.data.datasets import DataUnavailable
 from lowtide_core.errors import Failed, Refused
 from lowtide_core.files import cache_folder
-from lowtide_core.learning.settings import OwnFiles, TaskConfig, own_name
+from lowtide_core.learning.settings import LocalFiles, TaskConfig, own_name
 from lowtide_core.learning.split.cut import Cut, DeviceHalf, Splittable
 from lowtide_core.learning.tensors import join_groups, split_groups
 from lowtide_core.learning.traced.graphs import Graphs
@@ -50,10 +50,10 @@ class _Worker:
     def __init__(self, opening: Opening, code: Path) -> None:
         config, WATCHDOG.timeout_s = records.unpack(opening.config, CodeConfig), opening.timeout_s
         delivered = _enter_bundle(opening, code)
-        own = replace(opening.own, **{part: name for part, name in delivered.items() if hasattr(OwnFiles, part)})
+        own = replace(opening.own, **{part: name for part, name in delivered.items() if hasattr(LocalFiles, part)})
         self._opened = open_workload(_with_files(config, own, delivered), config.model_spec)
         codec = UpdateCodec(config.model_spec, Compression(), 0)  # never used: the agent packs the updates
-        self._learner = Learner(self._opened, codec, config.algorithm.with_own_file(own.algorithm))
+        self._learner = Learner(self._opened, codec, config.algorithm.with_local_file(own.algorithm))
         self._index = config.device_index
         self._head: DeviceHalf | None = None
 
@@ -132,9 +132,9 @@ def _enter_bundle(opening: Opening, code: Path) -> dict[str, str]:
     }
 
 
-def _with_files(config: CodeConfig, own: OwnFiles, delivered: dict[str, str]) -> TaskConfig:
+def _with_files(config: CodeConfig, own: LocalFiles, delivered: dict[str, str]) -> TaskConfig:
     """A device's own loss and metrics are in its model's file, and delivered ones each have a file of their own."""
-    task = config.task_config.with_own_files(own, config.model_spec)
+    task = config.task_config.with_local_files(own, config.model_spec)
     names = task.training.loss or "", *task.training.metrics
     loss, *metrics = (delivered.get(parts.FUNCTION + own_name(name), name) for name in names)
     return replace(task, training=replace(task.training, loss=loss or None, metrics=tuple(metrics)))

@@ -14,7 +14,7 @@ from lowtide_core.grid.round_intensity import ALL_HOURS, RoundIntensity
 from lowtide_core.grid.signal import Signal
 from lowtide_core.grid.timetable import Timetable
 from lowtide_core.learning.backends.choice import Backends
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.learning.workloads import open_workload
 from lowtide_core.privacy.settings import BlurChoice
 from lowtide_core.processes.watchdog import WATCHDOG
@@ -34,10 +34,10 @@ class DeviceConfig:
     hours: Callable[[], tuple[int, ...]] = lambda: ALL_HOURS  # local; they may change as they are learnt
     unavailable_reason: Callable[[], str] = lambda: ""  # why it cannot train right now; it must answer at once
     allows: frozenset[str] = frozenset()  # what it may send: "details", "data", "activations"
-    own: OwnFiles = field(default_factory=OwnFiles)
+    own: LocalFiles = field(default_factory=LocalFiles)
     policy: RunPolicy = TESTBED
     backends: Backends = field(default_factory=Backends, kw_only=True)
-    shared: Learner | None = None  # the coordinator's own, for a simulated device
+    simulated_learner: Learner | None = None  # the coordinator's own, for a simulated device
     code: CodePolicy | None = None  # if its owner accepts code from the testbed
 
     blur: BlurChoice = field(default="none", kw_only=True)
@@ -79,9 +79,9 @@ class DeviceConfig:
 
     def open_learner(self, config: RunConfig) -> Learner:
         WATCHDOG.timeout_s = config.timeout_s
-        if self.shared is not None:
-            return self.shared
-        workload = open_workload(config.task_config.with_own_files(self.own, config.model_spec), config.model_spec)
-        algorithm = config.algorithm.with_own_file(self.own.algorithm)
+        if self.simulated_learner is not None:
+            return self.simulated_learner
+        workload = open_workload(config.task_config.with_local_files(self.own, config.model_spec), config.model_spec)
+        algorithm = config.algorithm.with_local_file(self.own.algorithm)
         spec, seed = algorithm.shared_spec(config.model_spec), config.task_config.seed
         return Learner(workload, UpdateCodec(spec, config.compression, seed, algorithm.extras_bytes), algorithm)

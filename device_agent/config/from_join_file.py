@@ -17,7 +17,7 @@ from lowtide_core.format_1 import mark_trace
 from lowtide_core.grid.clock import time_zone
 from lowtide_core.learning.backends import BackendChoice
 from lowtide_core.learning.backends.choice import Backends
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_core.privacy.settings import BlurChoice
 from lowtide_profiles.grids import home_time_zone, open_signal
@@ -40,7 +40,7 @@ def with_full_paths(join: JoinFile, folder: Path, home: Path, overrides: Mapping
 
 def open_device(join: JoinFile, home: Path) -> DeviceConfig:
     """Refuses at once what would otherwise fail only when a run begins, with nobody watching."""
-    own = OwnFiles(**{each.name: getattr(join, each.name) for each in fields(OwnFiles)})
+    own = LocalFiles(**{each.name: getattr(join, each.name) for each in fields(LocalFiles)})
     for key in ("data", "model", "environment", "workload", "algorithm"):
         if (given := getattr(own, key)) is not None and (key == "data" or is_file_reference(given)):
             path = split_reference(given)[0] if is_file_reference(given) else Path(given)

@@ -53,7 +53,7 @@ class Blur:
 
     def row(self, entry: Entry) -> Entry:
         """The row that the coordinator gets in place of one of the device's own work."""
-        public, rate = entry.public(), entry.grams_per_kwh
+        public, rate = entry.without_details(), entry.grams_per_kwh
         if not entry.joules or rate is None:
             return public
         self.true_grams += entry.grams or 0.0

@@ -13,7 +13,7 @@ _PAUSES_S = (0.2, 0.27, 0.23, 0.3)  # unequal, or a counter's equal steps could 
 _MEAN_PAUSE_S = fmean(_PAUSES_S)
 _QUIET_INTERVALS = 16
 _NOISE = 0.1  # a quiet interval that is further from the lower quartile was disturbed
-_MOST_TRAFFIC = 0.02  # of a quiet interval's energy
+_MAX_TRAFFIC = 0.02  # of a quiet interval's energy
 
 
 class Baseline:
@@ -83,6 +83,6 @@ class Calibration:
         joules = interval.joules_without_traffic
         if not interval.watched or joules <= 0 or self._totals.pool is not None:
             return
-        quiet = interval.traffic_joules <= _MOST_TRAFFIC * joules
+        quiet = interval.traffic_joules <= _MAX_TRAFFIC * joules
         if not self.knows_idle or (quiet and (alone or joules / interval.seconds < self.idle_watts)):
             self._totals.quiet_watts = [*self._totals.quiet_watts, joules / interval.seconds][-_QUIET_INTERVALS:]

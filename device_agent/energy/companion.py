@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from device_agent.meters import THIS_DEVICE, Meter, MeterLock, Window
+from device_agent.meters import THIS_DEVICE, Measurement, Meter, MeterLock
 from lowtide_core.accounting.cost import Cost
 from lowtide_core.mqtt.connection import Endpoint
 from lowtide_core.mqtt.driver import ComputeThread, LiveDriver, new_incarnation
@@ -112,7 +112,7 @@ class MeterServer(Machine):
         super().__init__(name, incarnation, lambda *_: None)
         self._device, self._meter = name.removesuffix(METER_SUFFIX), meter
         self._lock = MeterLock(f"companion {meter.shared_as}")  # on one machine, its device holds the plain lock
-        self._window: Window | None = None
+        self._window: Measurement | None = None
         self._busy = False  # the meter is being started or stopped
         self._heard_at = 0.0
         self.port.emit(events.Connect((topics.peer(self._device, name),)))
@@ -141,7 +141,7 @@ class MeterServer(Machine):
             return _BUSY
         self._busy = True
         if (yield from compute(self._lock.take)):
-            self._window = yield from compute(lambda: Window(self._meter))
+            self._window = yield from compute(lambda: Measurement(self._meter))
         self._busy = False
         return _BUSY if self._window is None else b""
 

@@ -96,7 +96,7 @@ class DeviceLedger:
         if self.power is not None and cost.scope == "wall":  # a companion tells its scope only with a reading
             self.power = self.power.with_efficiency(1.0)
         cost = self.as_recorded(cost)
-        entry = self.accountant.work(round, activity, cost, self.instant(), attempt=attempt, detail=detail)
+        entry = self.accountant.price_work(round, activity, cost, self.instant(), attempt=attempt, detail=detail)
         if (tally := self._run.tally) is not None and tally.pool is not None and cost.note.startswith(TOO_SHORT):
             tally.held.append(entry)
             self.changed = True
@@ -131,7 +131,7 @@ class DeviceLedger:
             run.accounted_until = before
 
     def record_throughout(self, entry: Entry, seconds: float) -> None:
-        self.record(self.accountant.throughout(entry, seconds, self.instant()))
+        self.record(self.accountant.price_continuous(entry, seconds, self.instant()))
 
     def _record_wake_lock(self, round: int) -> None:
         if self._lock_timer is not None and self.power is not None:
@@ -154,7 +154,7 @@ class DeviceLedger:
             or entry.detail in (CONNECTION, WAKE_LOCK)
             or (entry.activity == "sleep" and self.power is None)
         ):
-            self._run.entries.append(entry.public())
+            self._run.entries.append(entry.without_details())
 
     def correct_blurred_rows(self) -> None:
         """As the run ends. The device's own ledger has had the true rows all along."""

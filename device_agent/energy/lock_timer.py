@@ -11,7 +11,7 @@ from lowtide_core.files import write_atomically
 from lowtide_core.protocol import records
 
 _SAVE_S = 60.0
-_LEAST_S = 1.0  # less is not worth a row, and waits for the next
+_MIN_S = 1.0  # less is not worth a row, and waits for the next
 
 
 @dataclass
@@ -45,7 +45,7 @@ class LockTimer:
         """The seconds since the last call, if that was for this run and it had not finished."""
         with self._guard:
             self._count()
-            if self._unrecorded.run == run and self._unrecorded.seconds < _LEAST_S and not finished:
+            if self._unrecorded.run == run and self._unrecorded.seconds < _MIN_S and not finished:
                 return 0.0
             taken, self._unrecorded = self._unrecorded, _Unrecorded("" if finished else run)
             self._save()

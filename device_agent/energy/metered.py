@@ -6,7 +6,7 @@ from typing import Protocol
 
 from device_agent.energy.companion import COMPANION, Companion
 from device_agent.energy.estimator import EnergyEstimator, Measured, Reading
-from device_agent.meters import ContinuousMeter, Meter, MeterLock, Place, Window
+from device_agent.meters import ContinuousMeter, Measurement, Meter, MeterLock, Place
 from device_agent.meters.cpu_time import CpuTime, assumed_core_watts
 from device_agent.meters.support.factory import open_working_meter
 from device_agent.meters.support.lock import RETRY_S
@@ -46,7 +46,7 @@ class LocalMeterReader:
         return self.meter.rest_watts
 
     def start(self, machine: Machine) -> Coroutine[None]:
-        self._window = yield from compute(lambda: Window(self.meter))
+        self._window = yield from compute(lambda: Measurement(self.meter))
 
     def stop(self, machine: Machine) -> Coroutine[Cost]:
         return (yield from compute(self._window.close))

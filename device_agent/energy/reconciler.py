@@ -27,7 +27,7 @@ from lowtide_core.runtime.coroutines import Cancelled, Condition, Coroutine, com
 from lowtide_core.runtime.machine import Machine
 
 _SAVE_S = 600.0  # saving each count would wear out an SD card
-_MOST_UNATTRIBUTED = 0.05
+_MAX_UNATTRIBUTED = 0.05
 _STOPPED = "the agent was stopped; this is what the meter counted above idle until it came back"
 
 
@@ -126,7 +126,7 @@ class Reconciler:
             self._settle(self._close_pool(self._reading(count), early=True), last_round)
             if (
                 totals.leads
-                and abs(totals.unattributed_joules) > _MOST_UNATTRIBUTED * count.joules
+                and abs(totals.unattributed_joules) > _MAX_UNATTRIBUTED * count.joules
                 and self._sharing.alone
             ):
                 self._machine.notify(

@@ -12,7 +12,7 @@ from lowtide_core.accounting.ledger import ASSUMED_POWER, Entry
 from lowtide_profiles.profile import Profile
 
 _LONGEST_POOL = 10  # in the meter's shortest windows
-_MOST_HELD = 16  # rows; the coordinator remembers only so many that are owed, and budgets wait for them
+_MAX_HELD = 16  # rows; the coordinator remembers only so many that are owed, and budgets wait for them
 
 
 class ShortWork:
@@ -38,7 +38,7 @@ class ShortWork:
         return totals.pool is not None and (
             reading.count.at - totals.held_until >= shortest_s
             or Interval(totals.pool, reading).seconds >= _LONGEST_POOL * shortest_s
-            or len(totals.held) >= _MOST_HELD
+            or len(totals.held) >= _MAX_HELD
         )
 
     def close(self, reading: CounterReading, idle_watts: float, *, alone: bool) -> Iterator[Entry]:

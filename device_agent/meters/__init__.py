@@ -20,8 +20,8 @@ from device_agent.meters.base import (
 from device_agent.meters.support.factory import METERS, open_meter
 from device_agent.meters.support.lock import MeterLock
 from device_agent.meters.support.polling import ContinuousMeter, CountingMeter, Readout, SampledMeter
-from device_agent.meters.support.window import Window, measure
+from device_agent.meters.support.window import Measurement, measure
 
-__all__ = ["METERS", "THIS_DEVICE", "MeterLock", "Place", "Window", "measure", "open_meter"]
+__all__ = ["METERS", "THIS_DEVICE", "Measurement", "MeterLock", "Place", "measure", "open_meter"]
 __all__ += ["ContinuousMeter", "CountingMeter", "Energy", "Meter", "Readout", "SampledMeter"]
 __all__ += ["Charging", "MeterError", "NotPermitted", "Unreadable", "Unsupported"]

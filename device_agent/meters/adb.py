@@ -14,7 +14,7 @@ from lowtide_profiles.batterystats import COVERS, ImpossibleCharge, check_volts,
 _PYTHON_APPS = ("ru.iiec.pydroid3", "com.termux")
 _PLUG_BACK = ("dumpsys", "battery", "reset")
 _FROZEN = "The phone's battery state is faked. Unless a reading is under way, run `adb shell dumpsys battery reset`."
-_LEAST_ON_BATTERY = 0.9  # of the window
+_MIN_ON_BATTERY = 0.9  # of the window
 # Runs its arguments once its input ends in silence, as it does when the process that feeds it is killed.
 _GUARDIAN = "import subprocess, sys; sys.stdin.read() or subprocess.run(sys.argv[1:], timeout=60)"
 
@@ -121,7 +121,7 @@ class Adb(Meter):
         except Refused:  # its message names other apps, which must not leave the phone in a ledger's note
             raise Unreadable(f"The phone's battery statistics hold no charge for UID {self._uid}.") from None
         seconds = ended - began
-        if dump.on_battery_s is not None and dump.on_battery_s < _LEAST_ON_BATTERY * seconds - 1:
+        if dump.on_battery_s is not None and dump.on_battery_s < _MIN_ON_BATTERY * seconds - 1:
             raise Unreadable(f"Android counted {dump.on_battery_s:.3g} s of {seconds:.3g} s: a cable came or went.")
         if mah == 0:
             raise Unreadable(f"Android attributed no charge to UID {self._uid}.")

@@ -21,7 +21,7 @@ _COUNTER_STEPS = 200  # with fewer, or in less time, the counter is coarser than
 _COUNTER_S = 600.0
 _TIMEOUT_S = 35.0
 _ANSWER_S = 10.0
-_MOST_UNANSWERED = 3
+_MAX_UNANSWERED = 3
 
 
 def plug_joules(powers: list[Sample], totals: list[Sample], step_joules: float, began: float, ended: float) -> Energy:
@@ -48,7 +48,7 @@ class _Requests:
             return True
         now = self._clock()
         lost = self._open_since is None or now - self._open_since > self._unasked_s
-        if due := lost and self._unanswered < _MOST_UNANSWERED:
+        if due := lost and self._unanswered < _MAX_UNANSWERED:
             self._open_since = now
         return due
 

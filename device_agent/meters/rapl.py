@@ -5,7 +5,7 @@ from device_agent.meters import CountingMeter, Place, Unsupported
 from device_agent.meters.support.system import attribute, entries, joining, number
 
 _ZONE = re.compile(r"intel-rapl(-mmio)?(:[0-9a-f]+)+")
-_MOST_WATTS = 2000.0  # no zone draws more, which bounds how soon its counter can wrap
+_MAX_WATTS = 2000.0  # no zone draws more, which bounds how soon its counter can wrap
 _SAME_COUNT_UJ = 2_000_000  # one counter moves less between two reads
 # The zones appear when udev loads their driver, which may be after systemd-tmpfiles has run.
 _UDEV_RULE = (
@@ -63,7 +63,7 @@ class Rapl(CountingMeter):
         self.scope = "cpu"
         self.covers = " and ".join(words for kind, words in parts.items() if kind in kinds)
         self.ranges_joules = [number(zone / "max_energy_range_uj", _CURE) / 1e6 for zone in self._zones]
-        self.period_s = min(self.period_s, max(0.01, min(self.ranges_joules) / _MOST_WATTS))
+        self.period_s = min(self.period_s, max(0.01, min(self.ranges_joules) / _MAX_WATTS))
         self.counters_joules()  # the files are visible to all, so only a read shows the permission
 
     def counters_joules(self) -> list[float]:

@@ -42,7 +42,7 @@ class SavedGraphs:
             model = (workload := build_workload(config, RUN)).provide(Traceable)
             dimensions = records.unpack(model.trace(GraphRequest("dimensions")), Dimensions)
             packed |= {each: model.trace(each) for each in model.graph_requests(dimensions, _TRAINING, 0)}
-        return cls(workload.config.public(), workload.spec, Graphs("numpy", dimensions, tuple(packed.items())))
+        return cls(workload.config.for_devices(), workload.spec, Graphs("numpy", dimensions, tuple(packed.items())))
 
     @classmethod
     def read(cls, path: Path) -> "SavedGraphs":
@@ -51,7 +51,7 @@ class SavedGraphs:
             graphs = Graphs("numpy", saved.graphs.dimensions).adding(dict(saved.graphs.packed), saved.spec)
         except records.Malformed as error:
             raise Refused(f"{path} is not a whole file of graphs. {CURE}") from error
-        return cls(saved.config.public(), saved.spec, graphs)
+        return cls(saved.config.for_devices(), saved.spec, graphs)
 
     def write(self, path: Path) -> None:
         """It replaces only an earlier file of graphs, since the model's own file is easily named by mistake."""
@@ -71,7 +71,7 @@ class SavedGraphs:
         """On the data, and at the sizes, that `config` gives."""
         own, samples = self.config, config.data.samples_per_device or 0
         name = f"the model {own.model.name}" if own.model.name in MODELS.built_in() else "a model of your own"
-        require(config.public().model.name == own.model.name, f"The graphs are of {name}. Give the same --model.")
+        require(config.for_devices().model.name == own.model.name, f"The graphs are of {name}. Give the same --model.")
         data = replace(own.data, dataset=config.data.dataset, dir=config.data.dir, samples_per_device=samples)
         config = replace(own, data=data, training=config.training)
         model = open_workload(config, replace(self.spec, samples=samples)).provide(Traceable)

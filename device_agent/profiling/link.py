@@ -13,7 +13,7 @@ from lowtide_core.errors import Failed, require
 
 _MESSAGE_BYTES = 250_000
 _TAIL_S = {"network_fixed": 1.0, "network_mobile": 20.0}  # a radio stays up this long, at most, after a connection
-_LEAST_ABOVE_IDLE = 0.01  # of the idle power; less is taken for noise
+_MIN_ABOVE_IDLE = 0.01  # of the idle power; less is taken for noise
 
 
 class Traffic(Protocol):
@@ -53,7 +53,7 @@ def record_link(
         idle_joules = (rests[-2] + rests[-1]) / 2 * cost.seconds
         joules = (cost.joules or 0.0) - idle_joules
         say(f"{what}: {joules:.3g} J above idle ({rests[-1]:.4g} W)")
-        return joules if joules > _LEAST_ABOVE_IDLE * idle_joules else 0.0
+        return joules if joules > _MIN_ABOVE_IDLE * idle_joules else 0.0
 
     connect()  # a broker that is down is found before any waiting
     rests, megabytes = [rest()], _MESSAGE_BYTES / 1e6

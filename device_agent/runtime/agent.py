@@ -33,7 +33,7 @@ from lowtide_core.runtime.port import TrafficKind
 
 _CHECK_IN_RETRY = Backoff(RETRY.first_s, 120.0)
 _SILENCES = 2  # unanswered check-ins after which the coordinator counts as down
-_MOST_PAUSED = 3  # unfinished runs whose state a device keeps while it is in another
+_MAX_PAUSED = 3  # unfinished runs whose state a device keeps while it is in another
 _LONG_LEASE_S = 60.0
 _LONG_REAL_LEASE_S = 30.0  # so that a cancelled run hears from every device within a minute
 _RESTART_S = 1.0  # of a simulated device that has dropped out
@@ -288,8 +288,8 @@ class Agent(Machine):
             if client is not None:
                 client.leave()
             left = [state.run] if state.run and not (client and (client.done or self._abandoned)) else []
-            state.paused = [run for run in (*state.paused, *left) if run is not paused][-_MOST_PAUSED:]
-            namespace = min(set(range(_MOST_PAUSED + 1)) - {run.namespace for run in state.paused})
+            state.paused = [run for run in (*state.paused, *left) if run is not paused][-_MAX_PAUSED:]
+            namespace = min(set(range(_MAX_PAUSED + 1)) - {run.namespace for run in state.paused})
             joined = instructions.run, config, instructions.device_index, 0, round, round
             state.run = paused or RunState(*joined, namespace=namespace)
         self._changed, self._abandoned, self._session.awake_since = True, False, self.port.now

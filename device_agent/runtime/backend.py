@@ -191,13 +191,13 @@ class BackendChooser:
 
     def _ask(self, request: GraphRequest) -> Coroutine[Blob]:
         call = topics.COORDINATOR, GRAPH, self._run.round, records.pack(request)
-        most_bytes = int(min(self._free.with_swap, MAX_PAYLOAD_BYTES))
+        max_bytes = int(min(self._free.with_swap, MAX_PAYLOAD_BYTES))
         try:
-            return (yield from self._machine.calls.call(*call, most_bytes=most_bytes))
+            return (yield from self._machine.calls.call(*call, max_bytes=max_bytes))
         except Declined as error:
             if not isinstance(error.__cause__, TransferFailed):  # as when the coordinator restarts
                 raise
-        return (yield from self._machine.calls.call(*call, most_bytes=most_bytes))
+        return (yield from self._machine.calls.call(*call, max_bytes=max_bytes))
 
     def _base_bytes(self, backend: Backend) -> int:
         """All that training needs but for one step's activations and gradients."""

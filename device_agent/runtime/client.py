@@ -16,6 +16,7 @@ from device_agent.runtime.state import AgentState, RunState, SentEstimates
 from device_agent.runtime.task_runner import TaskRunner
 from lowtide_core import format_1
 from lowtide_core.allocator import release_freed_buffers
+from lowtide_core.bundles.parts import replaced_parts
 from lowtide_core.data.datasets import DataUnavailable
 from lowtide_core.errors import require
 from lowtide_core.grid.signal import Uncovered
@@ -157,6 +158,7 @@ class RunClient:
             lost_state=run.lost_state,
             quiet=quiet,
             software=self._backend.software if estimates or self._problem else None,
+            own_code=replaced_parts(run.config, self._device.own) if estimates else (),
         )
 
     def follow(self, instructions: Instructions, *, answered: bool) -> Lease | None:

@@ -105,7 +105,7 @@ class DeviceContext:
     def download(self, task: Task, *, cache: bool = False) -> Coroutine[Blob]:
         """`cache` holds the model until the device sleeps, in case it is asked to train on it next."""
         ref, cached, self.cached_model = task.model, self.cached_model, None
-        if ref is None or ref.size > self.codec.most_bytes(self.codec.model_bytes):
+        if ref is None or ref.size > self.codec.max_bytes(self.codec.model_bytes):
             raise Refused("the model has the wrong size")
         if cached is not None and cached[0] == task.round:
             return cached[1]

@@ -95,7 +95,7 @@ class Interrupter:
         if row is not None and row.activity == "training":  # the row that stands if the process has to be killed
             seconds = context.machine.port.now - self._began + _PATIENCE_S
             cost = ledger.as_recorded(cost_so_far(context.expected(context.work_size), seconds, _KILLED))
-            context.run.running = ledger.accountant.work(
+            context.run.running = ledger.accountant.price_work(
                 row.round, "training", cost, ledger.instant(), attempt=row.attempt
             )
         self._stopping = True

@@ -17,7 +17,7 @@ from lowtide_core.errors import Refused
 from lowtide_core.learning.split import policies
 from lowtide_core.learning.split.costs import CutCost, bytes_down, bytes_up
 
-_MOST_ROUNDS = 366  # looked at; a longer run is sampled evenly
+_MAX_ROUNDS = 366  # looked at; a longer run is sampled evenly
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def render(advice: CutAdvice) -> Group:
 
 def _cases(resolved: ResolvedExperiment, cut_costs: CutCosts) -> Iterator[_Case]:
     config, server = resolved.config, resolved.accountant.intensity
-    rounds = np.linspace(0, config.rounds - 1, min(config.rounds, _MOST_ROUNDS)).round().astype(int).tolist()
+    rounds = np.linspace(0, config.rounds - 1, min(config.rounds, _MAX_ROUNDS)).round().astype(int).tolist()
     costs = [cut_costs.on(profile) for profile in resolved.profiles]
     alike = Counter((i % len(costs), device.intensity(config)) for i, device in enumerate(build_fleet(resolved)))
     for (profile, own), count in alike.items():

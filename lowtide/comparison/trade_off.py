@@ -10,7 +10,7 @@ from lowtide import formats
 from lowtide.comparison.target import Target
 from lowtide.comparison.verdict import TIE, Candidate, on_common_seeds
 
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 
 
 class Point(NamedTuple):
@@ -43,7 +43,7 @@ def trade_off(candidates: Sequence[Candidate], target: Target | None) -> TradeOf
     unbeaten = [(point, each) for point, each in points if not any(other.beats(point) for other, _ in points)]
     front = sorted(unbeaten, key=lambda pair: pair[0])
     named = [f"{each} ({formats.duration(point.seconds)}, {formats.mass(point.grams)})" for point, each in front]
-    listed = ", ".join(named[:_MOST_LISTED]) + " and others" * (len(named) > _MOST_LISTED)
+    listed = ", ".join(named[:_MAX_LISTED]) + " and others" * (len(named) > _MAX_LISTED)
     sentence = f"On both time and carbon to reach {target}, no variant beats {listed}."
     if len(front) == 1:
         sentence = f"To reach {target}, {listed} is best on both time and carbon."

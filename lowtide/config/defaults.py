@@ -24,7 +24,7 @@ _RATES = {"sgd": Training.learning_rate, "adadelta": 1.0, "lbfgs": 1.0}
 _RATES |= dict.fromkeys(("adagrad", "adafactor", "asgd", "rprop"), 0.01)
 _ADAM_RATE = 0.001
 _REGRESSION_RATE = 0.01  # of SGD: at 0.1, a squared error is close to diverging
-_FEWEST_IN_A_SUM = 3  # of two, each could work out the other's update
+_MIN_IN_A_SUM = 3  # of two, each could work out the other's update
 _LORA_SHARE, _FINE_TUNING_SHARE = 0.5, 0.05  # of the rate for a new model
 
 
@@ -49,7 +49,7 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     half = max(1, size // 2)  # the fair strategies let no device train twice running
     sized = {"per_round": max(size // 10, min(Selection.per_round, half))}
     if rest.privacy.secure_aggregation and sized["per_round"] < (rest.privacy.min_devices or 2):
-        sized["per_round"] = min(size, max(_FEWEST_IN_A_SUM, rest.privacy.min_devices or 0))
+        sized["per_round"] = min(size, max(_MIN_IN_A_SUM, rest.privacy.min_devices or 0))
     if "per_round" not in given and rest.rounds * sized["per_round"] < size:
         sized["min_selections"] = 0
     table = merged({"selection": sized}, table)

@@ -13,7 +13,7 @@ from lowtide_core.settings import TomlTable, merged
 ONE_SHOT = "one-shot"
 _FOR_MANY_TURNS = ("ca-fcs", "ca-fcs-periodic", "planned")  # they share out many turns fairly
 _COMPANY = 10  # devices in a round, at least
-_WEEK_S, _MOST_ROUNDS = 7 * 86_400, 32
+_WEEK_S, _MAX_ROUNDS = 7 * 86_400, 32
 
 
 def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: bool) -> TomlTable:
@@ -33,7 +33,7 @@ def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: b
     }
     table = merged(defaults, table)
     if strategy in ("one-turn", *_FOR_MANY_TURNS):
-        within = min(math.ceil(_WEEK_S / parse_duration(plain.clock.round)), plain.timing.horizon, _MOST_ROUNDS)
+        within = min(math.ceil(_WEEK_S / parse_duration(plain.clock.round)), plain.timing.horizon, _MAX_ROUNDS)
         table = merged({"selection": {"args": {"within": within}}}, table)
         table = merged(table, {"selection": {"strategy": "one-turn"}})
         notes += [f"One-shot runs the strategy one-turn in place of {strategy}."] * (strategy != "one-turn")

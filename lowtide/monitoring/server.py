@@ -24,7 +24,7 @@ from lowtide.testbed.folder import Testbed
 from lowtide_core.errors import Refused
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_MOST_DEVICES = 400
+_MAX_DEVICES = 400
 _OPEN_RUNS = 8  # whose drawn plots are kept
 _POLL_S = 0.1  # how soon the server notices that it is to stop
 
@@ -74,8 +74,8 @@ def _health_part(snapshot: Snapshot) -> Markup:
     counts = Counter(device.state for device in snapshot.devices)
     return page.render(
         "health.html",
-        devices=rows[:_MOST_DEVICES],
-        hidden=len(rows[_MOST_DEVICES:]),
+        devices=rows[:_MAX_DEVICES],
+        hidden=len(rows[_MAX_DEVICES:]),
         totals={state: counts[state] for state in STATES if counts[state]},
         by_versions=by_versions(snapshot.devices),
         capitalised=formats.capitalised,

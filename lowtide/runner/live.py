@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from lowtide.runner.handle import RunHandle
-from lowtide_coordinator.rounds.pace import FixedPace, FreePace
+from lowtide_coordinator.rounds.pace import BackToBackPace, FixedPace
 from lowtide_core.mqtt.connection import Endpoint
 from lowtide_core.mqtt.driver import ComputeThread, LiveDriver
 
@@ -22,7 +22,7 @@ async def coordinate(handle: RunHandle, endpoint: Endpoint, expected: Sequence[s
             _mend_clock_set_back(handle)
         while True:
             clock, offset, booted = handle.resolved.config.clock, time.time() - loop.time(), _booted()
-            pace = FixedPace(clock.start - offset, clock.round_s, clock.waking_s) if clock.wall else FreePace()
+            pace = FixedPace(clock.start - offset, clock.round_s, clock.waking_s) if clock.wall else BackToBackPace()
             driver = LiveDriver(
                 handle.start(expected, pace), endpoint, worker, save=handle.save, notify=handle.observer.notice
             )

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from device_agent.energy.calibration import QUIET_S, Baseline, Calibration
 from device_agent.energy.intervals import CounterReading, Interval, MeterTotals, failure_note, shares_of
-from device_agent.meters import ContinuousMeter, Meter, Window
+from device_agent.meters import ContinuousMeter, Measurement, Meter
 from device_agent.meters.cpu_time import CpuTime
 from device_agent.meters.support.counter import EnergyCounter
 from device_agent.meters.support.factory import open_working_meter
@@ -33,7 +33,7 @@ class WorkMeter:
         self._joules = 0.0  # of all its work so far
 
     def measure(self, call: Callable[[], T]) -> T:
-        close, cpu_time = self._open(), Window(self._cpu_time)
+        close, cpu_time = self._open(), Measurement(self._cpu_time)
         try:
             return call()
         finally:
@@ -52,7 +52,7 @@ class WorkMeter:
 
     def _open(self) -> Callable[[], Cost]:
         """Starts a window, and returns what closes it."""
-        return Window(self._meter).close
+        return Measurement(self._meter).close
 
     def _add(self, cost: Cost) -> None:
         joules, key = cost.joules or 0.0, (cost.source, cost.meter)
@@ -119,5 +119,5 @@ def open_server_meter(resolved: ResolvedExperiment) -> Iterator[WorkMeter | None
         with contextlib.closing(EnergyCounter(meter, None)) as counter:
             yield WholeServerMeter(meter, counter, alone=resolved.policy.real_devices)
     else:
-        Window(meter).close()  # which reads the idle power
+        Measurement(meter).close()  # which reads the idle power
         yield WorkMeter(meter)

@@ -11,7 +11,7 @@ from pathlib import Path
 from lowtide_core.bundles.contents import is_closed
 from lowtide_core.errors import Refused
 
-_MOST_BYTES, _MOST_FILES = 1 << 30, 5_000  # that are copied, from the top down. The rest is data, and is linked
+_MAX_BYTES, _MAX_FILES = 1 << 30, 5_000  # that are copied, from the top down. The rest is data, and is linked
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def working_folder(folder: Path, app: Path, aside: Path) -> Iterator[Callable[[]
 
 def _mirror(app: Path, folder: Path, mirrored: dict[Path, Path]) -> None:
     """Copies, since an app that has run before would write through a link to its earlier results."""
-    waiting, room, run = deque([(app, folder)]), _MOST_BYTES, folder.resolve().parent
+    waiting, room, run = deque([(app, folder)]), _MAX_BYTES, folder.resolve().parent
     while waiting:
         original, copy = waiting.popleft()
         if original != app and run.is_relative_to(original):
@@ -64,7 +64,7 @@ def _mirror(app: Path, folder: Path, mirrored: dict[Path, Path]) -> None:
         mirrored[copy], is_own = original, not (original.is_symlink() or original.name.startswith("."))
         if original == app or (original.is_dir() and not is_closed(original)):
             entries = sorted(original.iterdir(), key=lambda path: path.lstat().st_size)
-            if original == app or len(mirrored) + len(waiting) + len(entries) <= _MOST_FILES:
+            if original == app or len(mirrored) + len(waiting) + len(entries) <= _MAX_FILES:
                 copy.mkdir(exist_ok=True)
                 waiting += ((entry, copy / entry.name) for entry in entries)
                 continue

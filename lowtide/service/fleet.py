@@ -13,7 +13,7 @@ from lowtide_coordinator.storage.flags import first_few
 from lowtide_core.bundles import parts
 from lowtide_core.errors import Refused
 from lowtide_core.files import write_atomically
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import RunConfig
 
@@ -21,7 +21,6 @@ ACCEPT_CODE = "accept_code"
 
 _FILE = "devices.json"
 _CONSENTS = (ACCEPT_CODE, "share_details", "share_data", "share_activations")
-_CODE = (parts.WORKLOAD, parts.ALGORITHM, parts.MODEL, parts.ENVIRONMENT)  # each is also a key of the join file
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Fleet:
     def enrolled_in(cls, testbed: Testbed) -> Self:
         joins = testbed.enrolments()
         consents = {name: tuple(key for key in _CONSENTS if getattr(join, key)) for name, join in joins.items()}
-        own_code = {name: tuple(key for key in _CODE if getattr(join, key)) for name, join in joins.items()}
+        own_code = {name: tuple(key for key in parts.REPLACEABLE if getattr(join, key)) for name, join in joins.items()}
         return cls({name: join.tags for name, join in joins.items()}, consents, own_code)
 
     @classmethod
@@ -55,7 +54,7 @@ class Fleet:
 
     def own_code_notes(self, config: RunConfig, names: Collection[str]) -> Iterator[str]:
         """A sentence for each part of the run's code that some of these devices replace with a file of their own."""
-        for part in parts.missing_parts(config, OwnFiles()):
+        for part in parts.missing_parts(config, LocalFiles()):
             if owners := [name for name in names if part in self.own_code.get(name, ())]:
                 whom = first_few(owners, len(owners))
                 yield f"The join file of {whom} names its own {part}, which runs there in place of this run's."

@@ -18,12 +18,12 @@ from lowtide_core.settings import TomlTable, parse_toml
 
 _INPUTS, _SETTINGS, _LIST = "inputs", "experiment.toml", "inputs.json"
 _DATA_KEYS = ("data.dataset", "data.dir", "data.stages")
-_MOST_OF_FREE_SPACE = 0.1
+_MAX_OF_FREE_SPACE = 0.1
 
 
 def copy_inputs(experiment: Experiment, folder: Path, testbed: Path, notify: Callable[[str], None]) -> Inputs:
     """What is too large to copy is linked, and the run goes on only while that has not changed."""
-    inputs, room = Inputs.of([experiment]), _MOST_OF_FREE_SPACE * shutil.disk_usage(folder).free
+    inputs, room = Inputs.of([experiment]), _MAX_OF_FREE_SPACE * shutil.disk_usage(folder).free
     # A folder of data may hold the testbed, with its secrets and with these copies.
     files = {name: list(files_in(path, skip=testbed)) for name, path in inputs.contents.items()}
     sizes = {name: sum(file.stat().st_size for file in files[name]) for name in files}

@@ -33,7 +33,7 @@ from lowtide_core.processes.supervisor import Crashed, Supervised
 _NOTICING_S = 5.0  # for a cancelled run's process to stop its work
 _CLOSING_S = 120.0  # and to close the ledger
 _REPLAN_S = 1800.0
-_MOST_RESTARTS = 3  # of a process that was killed from outside
+_MAX_RESTARTS = 3  # of a process that was killed from outside
 _ABANDONED_S = 60.0  # a younger incoming folder may be about to be locked
 
 
@@ -193,7 +193,7 @@ class RunQueue:
 
     def _fail(self, job: Job, child: _Child, error: Exception) -> None:
         """A first failure is noted, and a new process closes the ledger. If that fails too, it is closed here."""
-        if isinstance(error, Crashed) and not error.in_users_code and self._restarts[job.id] < _MOST_RESTARTS:
+        if isinstance(error, Crashed) and not error.in_users_code and self._restarts[job.id] < _MAX_RESTARTS:
             self._restarts[job.id] += 1
         elif not (child.closes and job.has_begun):
             job.updated(cause=str(error))

@@ -34,7 +34,7 @@ from lowtide_coordinator.storage.folder import check_out
 from lowtide_coordinator.storage.record import DATABASE
 from lowtide_core.bundles.parts import is_traced, missing_parts
 from lowtide_core.errors import Refused, require
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.locks import locked
 from lowtide_core.plugins import names_code
 from lowtide_core.processes.supervisor import Crashed, supervise
@@ -142,7 +142,7 @@ def _check(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observer
 def _prepare(experiment: Experiment, fleet: Fleet, chosen: Sequence[str], observer: Observer) -> _Needs:
     """Says which files devices will be sent, and which devices may stay out. Their owners have the last word."""
     resolved = prepare(experiment, TESTBED)
-    code_parts = missing_parts(resolved.config, OwnFiles())
+    code_parts = missing_parts(resolved.config, LocalFiles())
     if len(fleet.without(ACCEPT_CODE, chosen)) < len(chosen) and (code := RunCode.of(experiment, resolved.config)):
         for line in describe_bundle(code):
             observer.notice(line)

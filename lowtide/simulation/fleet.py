@@ -21,7 +21,7 @@ from lowtide_core.grid.readers.availability import AvailabilityTrace
 from lowtide_core.grid.round_intensity import ALL_HOURS
 from lowtide_core.grid.timetable import Timetable
 from lowtide_core.learning.backends.choice import Backends
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_profiles.grids import home_time_zone
 from lowtide_profiles.links import LinkSpeed
 
@@ -51,12 +51,12 @@ class SimulatedFleet(Sequence[DeviceConfig]):
         self._alike = functools.partial(
             DeviceConfig,
             allows=frozenset({"data", "activations", *(["details"] if fleet.share_details else [])}),
-            own=OwnFiles(production=split.production, demand_response=split.demand_response),
+            own=LocalFiles(production=split.production, demand_response=split.demand_response),
             policy=resolved.policy,
             backends=Backends(fleet.backend),
             wake_lock=fleet.wake_lock,
             blur=fleet.blur,
-            shared=Learner(resolved.workload, resolved.codec, resolved.algorithm, resolved.start),
+            simulated_learner=Learner(resolved.workload, resolved.codec, resolved.algorithm, resolved.start),
         )
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from device_agent.runtime.context import RESULT
 from lowtide_core.protocol.records import Blob
 from lowtide_core.runtime.blob_store import BlobStore
 
-_MOST_BYTES = 128 << 20  # the rest go to disk, so that memory does not grow with the participants
+_MAX_BYTES = 128 << 20  # the rest go to disk, so that memory does not grow with the participants
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Store:
     def put(self, key: str, blob: Blob, *, durable: bool = False) -> None:
         held = self.held
         held.size -= len(held.blobs.pop((self, key), b""))
-        if key.startswith(RESULT) and not durable and held.size + len(blob) <= _MOST_BYTES:
+        if key.startswith(RESULT) and not durable and held.size + len(blob) <= _MAX_BYTES:
             held.blobs[self, key] = blob
             held.size += len(blob)
         else:

@@ -11,7 +11,7 @@ from lowtide_coordinator.selection.support.solver import Floats, Problem, cheape
 from lowtide_core.accounting import units
 from lowtide_core.grid.round_intensity import RoundIntensity
 
-MOST_CHOICES = 20_000  # devices times rounds; a larger problem would hold up every replay by seconds
+MAX_CHOICES = 20_000  # devices times rounds; a larger problem would hold up every replay by seconds
 _TOLERANCE = 1e-5
 
 # The modes in which exactly the scheduled devices train, each the whole model.
@@ -25,7 +25,7 @@ def hindsight_grams(resolved: ResolvedExperiment, devices: Sequence[DeviceConfig
     schedule, if the run is too large, or if a device's size is unknown until it has trained.
     """
     experiment, selection, size = resolved.experiment, resolved.experiment.selection.widened, len(devices)
-    if experiment.mode not in _MODES or size * experiment.rounds > MOST_CHOICES or not resolved.workload.knows_samples:
+    if experiment.mode not in _MODES or size * experiment.rounds > MAX_CHOICES or not resolved.workload.knows_samples:
         return None
     if experiment.is_one_shot:  # it has no fairness rules
         return None

@@ -20,7 +20,7 @@ from lowtide.simulation.timing import FleetTiming
 from lowtide.simulation.workers import worker_pool
 from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.record import DeviceRecord
-from lowtide_coordinator.rounds.pace import FixedPace, FreePace, Pace
+from lowtide_coordinator.rounds.pace import BackToBackPace, FixedPace, Pace
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_core.allocator import fewer_collections
 from lowtide_core.protocol import topics
@@ -40,21 +40,21 @@ class _ReplayPace(FixedPace):
 
     busy_until: Callable[[], float | None]
 
-    def drain(self, port: Port) -> Coroutine[None]:
+    def wait_for_messages(self, port: Port) -> Coroutine[None]:
         yield from wait(None, math.nextafter(port.now, math.inf))  # an idle device's messages take no time
 
-    def settle(self, port: Port) -> Coroutine[None]:
+    def wait_before_commit(self, port: Port) -> Coroutine[None]:
         return _until_idle(port, self.busy_until)
 
 
 @dataclass(kw_only=True)
-class _AsynchronousPace(FreePace):
+class _AsynchronousPace(BackToBackPace):
     busy_until: Callable[[], float | None]
 
-    def drain(self, port: Port) -> Coroutine[None]:
+    def wait_for_messages(self, port: Port) -> Coroutine[None]:
         return _until_idle(port, self.busy_until)
 
-    def settle(self, port: Port) -> Coroutine[None]:
+    def wait_before_commit(self, port: Port) -> Coroutine[None]:
         yield from wait(None, port.now + _MOMENT_S)
 
 

@@ -10,7 +10,7 @@ from lowtide_coordinator.config.resolved import ResolvedExperiment
 from lowtide_coordinator.devices.code_sender import CodeSender, RunCode
 from lowtide_core.errors import Refused
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def with_code(
@@ -38,8 +38,8 @@ def _key_of(testbed: Testbed, device: str) -> bytes | None:
 
 def describe_bundle(code: RunCode) -> Iterator[str]:
     files = [f"{path} ({size:,} bytes)" for path, size in code.sizes.items()]
-    more = [f"and {len(files) - _MOST_LISTED:,} more"] * (len(files) > _MOST_LISTED)
-    listed = ", ".join([*files[:_MOST_LISTED], *more]) or "only the names of installed code"
+    more = [f"and {len(files) - _MAX_LISTED:,} more"] * (len(files) > _MAX_LISTED)
+    listed = ", ".join([*files[:_MAX_LISTED], *more]) or "only the names of installed code"
     yield f"Devices that accept code, and need the run's, are sent the bundle {code.offer.digest.hex()[:12]}: {listed}."
-    for path, reason in sorted(code.left_out.items())[:_MOST_LISTED]:
+    for path, reason in sorted(code.left_out.items())[:_MAX_LISTED]:
         yield f"{os.path.relpath(path)!r} is not sent, because {reason}. If devices need it, name it in code.include."

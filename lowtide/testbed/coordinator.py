@@ -16,7 +16,6 @@ from lowtide.runner.handle import Observer, RunHandle, open_run
 from lowtide.runner.live import coordinate
 from lowtide.runner.runs import default_folder
 from lowtide.runner.supervised import supervise_run
-from lowtide.service.fleet import Fleet
 from lowtide.service.queue import is_served
 from lowtide.testbed.code import with_code
 from lowtide.testbed.folder import Testbed
@@ -92,9 +91,6 @@ def drive_on_testbed(
         testbed.note_run(handle.folder.path)
         handle.has_neighbours = has_neighbours
         if not handle.folder.store.progress().fleet_joined:
-            for note in Fleet.enrolled_in(testbed).own_code_notes(handle.resolved.config, devices):
-                observer.notice(note)
-                handle.folder.add_note(note)
             observer.notice(_awaited(handle.resolved.experiment, len(devices)))
         event_loop.run(driver(handle, endpoint, devices))
 

@@ -25,19 +25,19 @@ class CarbonAccountant:
         self, round: int, activity: Direction, detail: str, size: int, link: Link, instant: float | None = None
     ) -> Entry:
         cost = Cost(link.joules(activity, size, self.pue), 0.0, "modelled", link.name)
-        return self.work(round, activity, cost, instant, detail=detail, size=size)
+        return self.price_work(round, activity, cost, instant, detail=detail, size=size)
 
     def connection(self, round: int, link: Link, instant: float | None = None) -> Entry:
-        return self.work(
+        return self.price_work(
             round, "wake", Cost(link.connection_joules, 0.0, "modelled", link.name), instant, detail=CONNECTION
         )
 
     def wake_lock(self, round: int, power: DevicePower, seconds: float, instant: float | None) -> Entry:
         joules = power.awake_watts * seconds
         entry = Entry(round, "wake", detail=WAKE_LOCK, joules=joules, seconds=seconds, meter=power.hardware)
-        return self.throughout(entry, seconds, instant)
+        return self.price_continuous(entry, seconds, instant)
 
-    def throughout(self, entry: Entry, seconds: float, instant: float | None) -> Entry:
+    def price_continuous(self, entry: Entry, seconds: float, instant: float | None) -> Entry:
         """Prices energy that was drawn all through the last `seconds`, whatever the device's hours."""
         try:
             if instant is None:
@@ -49,7 +49,7 @@ class CarbonAccountant:
             return replace(entry, source="unknown", note=str(error))
         return replace(entry, grams=units.grams(entry.joules or 0.0, rate))
 
-    def work(
+    def price_work(
         self,
         round: int,
         activity: Activity,

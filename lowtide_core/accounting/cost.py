@@ -36,7 +36,7 @@ class TrainingStep:
 
 
 @dataclass(frozen=True)
-class OwnWork:
+class CustomWork:
     """How much a user's own workload computes for each sample of a training, and how that is known."""
 
     name: str  # its class, and a digest of its code and arguments. A profile's recordings of it have this name
@@ -70,7 +70,7 @@ class WorkSize:
     forward_passes: float = 0.0  # for each sample, besides those of training
     format_1: bool = False  # its run was begun by release 0.1.0, and is scaled by that release's rule to the end
     format_1_macs: int = field(default=0, compare=False)  # `macs` as it stands in that release's profiles
-    own: OwnWork | None = field(default=None, compare=False)  # what it was made from, for a user's own workload
+    own: CustomWork | None = field(default=None, compare=False)  # what it was made from, for a user's own workload
 
     @property
     def passes(self) -> float:

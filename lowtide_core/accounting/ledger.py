@@ -81,7 +81,7 @@ class Entry:
         """The intensity that it was priced at, if it tells."""
         return self.grams / units.grams(self.joules, 1) if self.joules and self.grams is not None else None
 
-    def of(self, device: str) -> "Entry":
+    def with_device(self, device: str) -> "Entry":
         # dataclasses.replace takes five times as long, and this runs for every row.
         return Entry(
             self.round, self.activity, device, self.attempt, self.detail, self.joules, self.grams, self.bytes,
@@ -89,7 +89,7 @@ class Entry:
             self.end,
         )  # fmt: skip
 
-    def public(self) -> "Entry":
+    def without_details(self) -> "Entry":
         """What leaves a device that does not share its details.
 
         Computing gives its grams alone. The rest gives only its amount, for the coordinator to price,

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from lowtide_core.data.datasets import CUSTOM
 from lowtide_core.learning.algorithms.support import ResolvedAlgorithm
-from lowtide_core.learning.settings import OwnFiles, TaskConfig, own_name
+from lowtide_core.learning.settings import LocalFiles, TaskConfig, own_name
 from lowtide_core.learning.tensors import ModelSpec
 from lowtide_core.plugins import is_file_reference
 from lowtide_core.protocol import records
 from lowtide_core.protocol.messages import RunConfig
 
 WORKLOAD, ALGORITHM, MODEL, ENVIRONMENT = "workload", "algorithm", "model", "environment"
+REPLACEABLE = WORKLOAD, ALGORITHM, MODEL, ENVIRONMENT  # each is also an agent's option, and a key of its join file
 FLOWER_APP = "Flower app"
 FUNCTION = "function "  # followed by the name of a loss or a metric
 
@@ -37,7 +38,7 @@ def is_traced(part: str) -> bool:
     return part == MODEL or part.startswith(FUNCTION)
 
 
-def missing_parts(config: RunConfig, own: OwnFiles) -> list[str]:
+def missing_parts(config: RunConfig, own: LocalFiles) -> list[str]:
     """Those that a device with these files lacks."""
     task = config.task_config
     wanted = {ALGORITHM: not (config.algorithm.is_built_in or own.algorithm)}
@@ -51,3 +52,8 @@ def missing_parts(config: RunConfig, own: OwnFiles) -> list[str]:
         names = filter(None, map(own_name, (task.loss, *task.training.metrics)))
         wanted |= {FUNCTION + name: not (own.model and is_file_reference(own.model)) for name in names}
     return [part for part, is_missing in wanted.items() if is_missing]
+
+
+def replaced_parts(config: RunConfig, own: LocalFiles) -> tuple[str, ...]:
+    """Those of the run's for which a device with these files runs its own copy."""
+    return tuple(part for part in missing_parts(config, LocalFiles()) if part in REPLACEABLE and getattr(own, part))

@@ -33,7 +33,7 @@ class UpdateCodec:
     extras_bytes: tuple[int, ...] = ()  # as expected, down and up; empty if the algorithm sends none
 
     @property
-    def exact(self) -> Self:
+    def uncompressed(self) -> Self:
         """The same, with no compression."""
         return replace(self, compression=Compression())
 
@@ -45,9 +45,9 @@ class UpdateCodec:
     def update_bytes(self) -> int:
         return self._up.size + sum(self.extras_bytes[1:])
 
-    def most_bytes(self, expected: int) -> int:
+    def max_bytes(self, expected: int) -> int:
         """The limit for a payload of which `model_bytes` or `update_bytes` are expected."""
-        more = _EXTRAS_FACTOR * self.exact.model_bytes + _EXTRAS_ALLOWANCE if self.extras_bytes else 0
+        more = _EXTRAS_FACTOR * self.uncompressed.model_bytes + _EXTRAS_ALLOWANCE if self.extras_bytes else 0
         return min(expected + more, MAX_PAYLOAD_BYTES)
 
     def with_extras(self, blob: Blob, extras: Tensors) -> Blob:

@@ -113,7 +113,7 @@ class Data:
             "Raise rounds, or lower data.stage_rounds.",
         )
 
-    def public(self) -> "Data":
+    def for_devices(self) -> "Data":
         """With no path, and no name that could load code."""
         tokenizer = self.tokenizer if self.tokenizer in (None, "bytes") else CUSTOM
         return replace(self if self.is_built_in else self.read_from(CUSTOM), dir=None, tokenizer=tokenizer)

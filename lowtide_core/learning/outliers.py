@@ -25,10 +25,10 @@ _ALONE_FACTOR = 20.0  # times the model's own norm, where no other device has be
 # The limits were measured on classifiers, whose gradients are bounded. Elsewhere an honest device may go much further.
 UNBOUNDED_SLACK = 4.0  # times the factors for parameters, and times _HARMLESS
 
-_FEWEST_PEERS, _MOST_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
+_MIN_PEERS, _MAX_PEERS = 4, 32  # that an update is compared with; earlier rounds make up for a small round
 _HARMLESS = 0.05  # of the model's norm: the usual size is never taken to be less
 _NEAR_CHANCE, _WORSE_LOSS = 0.9, 1.05  # times the loss of guessing, and times the others'
-_MOST_SAMPLES_RATIO = 1000
+_MAX_SAMPLES_RATIO = 1000
 _BUFFERS_SCALE = 2.0  # a small model's batch statistics have a norm of a few
 _BATCH_NORM_DECAY = 0.9  # torch's default
 _IMAGE_SCALE = 0.5  # about that of pixels from 0 to 1
@@ -97,7 +97,7 @@ class Size:
 
     def expected_of(self, samples: int, scale: float) -> float:
         """More samples mean more steps. Those add up while they are small beside the model, and then wander."""
-        ratio = min(max(1.0, samples / max(1, self.samples)), _MOST_SAMPLES_RATIO)
+        ratio = min(max(1.0, samples / max(1, self.samples)), _MAX_SAMPLES_RATIO)
         return max(min(self.value * ratio, scale), self.value * math.sqrt(ratio))
 
 
@@ -130,7 +130,7 @@ class SizeHistory:
                 ratios[size.device] = ratio
             else:
                 self.largest = _one_each(sorted((*self.largest, size), key=lambda size: -size.value), 2)
-        self.recent = _one_each((*sizes, *self.recent), _FEWEST_PEERS + 1)
+        self.recent = _one_each((*sizes, *self.recent), _MIN_PEERS + 1)
         return ratios
 
     def usual(self, size: Size, sizes: Sequence[Size], limits: Limits) -> float:
@@ -147,8 +147,8 @@ class SizeHistory:
         return max(limits.scale * (1 if in_doubt else limits.slack * _HARMLESS), median_high(peers), *accepted)
 
     def peers(self, size: Size, sizes: Sequence[Size]) -> tuple[Size, ...]:
-        others = [other for other in (*sizes[: _MOST_PEERS + 1], *self.recent) if other.device != size.device]
-        return _one_each(others, min(max(len(sizes) - 1, _FEWEST_PEERS), _MOST_PEERS))
+        others = [other for other in (*sizes[: _MAX_PEERS + 1], *self.recent) if other.device != size.device]
+        return _one_each(others, min(max(len(sizes) - 1, _MIN_PEERS), _MAX_PEERS))
 
 
 def _one_each(sizes: Iterable[Size], most: int) -> tuple[Size, ...]:
@@ -217,7 +217,7 @@ class OutlierFilter:
             if size.samples > most_samples:
                 yield size.device, f"it counts {size.samples:,} samples, and a device has {most_samples:,} at most."
             elif (peers := self.parameters.peers(size, sizes)) and (
-                size.samples >= _MOST_SAMPLES_RATIO * median_high(peer.samples for peer in peers)
+                size.samples >= _MAX_SAMPLES_RATIO * median_high(peer.samples for peer in peers)
                 and size.value < 2 * median_high(peer.value for peer in peers)
             ):
                 yield size.device, f"it counts {size.samples:,} samples, but is no larger than those from far fewer."

@@ -84,7 +84,7 @@ class Reinforcement:
     def exploration_in(self, round: int) -> float:
         return max(self.exploration, 1 - (1 - self.exploration) * round / self.exploration_rounds)
 
-    def public(self) -> "Reinforcement":
+    def for_devices(self) -> "Reinforcement":
         plain = self.environment is None or _PLAIN_ID.fullmatch(self.environment)
         return self if plain else replace(self, environment=CUSTOM)
 
@@ -96,7 +96,7 @@ class Reinforcement:
 
 
 @dataclass(frozen=True)
-class OwnFiles:
+class LocalFiles:
     """Paths that a device's owner gave it. A path from the network is never opened."""
 
     model: str | None = None  # FILE.py:NAME, or an entry point
@@ -161,21 +161,21 @@ class TaskConfig:
         cure = f"Start the agent with --model FILE.py, whose file defines {needed}."
         return f"The run has a loss or metric of its own. {cure}" if needed else ""
 
-    def public(self) -> "TaskConfig":
+    def for_devices(self) -> "TaskConfig":
         """As it is sent to devices: with no path, and no name that could load code."""
         name = self.model.name if self.model.name in MODELS.built_in() else CUSTOM
         model = replace(self.model, name=name, start_from=None)
         workload = replace(self.workload, name=self.workload.name and CUSTOM)
         is_models = self.data.tokenizer == self.model.name != CUSTOM  # then a device takes it from its own model
         data = replace(self.data, tokenizer=None) if is_models else self.data
-        data, reinforcement = data.public(), self.reinforcement.public()
+        data, reinforcement = data.for_devices(), self.reinforcement.for_devices()
         config = replace(self, model=model, data=data, reinforcement=reinforcement, workload=workload, own_files=False)
         flower = replace(self.flower, app=self.flower.app and CUSTOM, python=None)
         return replace(config, flower=flower)._with_functions_in(CUSTOM)
 
-    def with_own_files(self, own: OwnFiles, spec: ModelSpec | None = None) -> "TaskConfig":
+    def with_local_files(self, own: LocalFiles, spec: ModelSpec | None = None) -> "TaskConfig":
         """A model, loss or metric that the device has no copy of stays custom, and must come as a graph."""
-        config = self.public()
+        config = self.for_devices()
         model, data = config.model, config.data
         require(not config.flower.app, "The run is a Flower app, which comes as code.")
         if config.workload.name:

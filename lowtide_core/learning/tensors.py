@@ -9,7 +9,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from lowtide_core.accounting.cost import OwnWork, TrainingStep
+from lowtide_core.accounting.cost import CustomWork, TrainingStep
 from lowtide_core.protocol.arrays import DType, Tensors
 
 _BLOCK = 1 << 14  # values summed at a time, so that the products stay in the cache
@@ -73,7 +73,7 @@ class ModelSpec:
     frozen_bytes: int = 0  # of the parameters that never travel
     format_1_macs: int = 0  # `macs` as release 0.1.0 counted it
     behaviour: Behaviour | None = None  # of a user's model, on a testbed
-    work: OwnWork | None = None  # of a user's own workload
+    work: CustomWork | None = None  # of a user's own workload
     initial: tuple[float, ...] = ()  # the sum and the norm of that workload's initial model
 
 

@@ -14,7 +14,7 @@ from lowtide_core.settings import Arguments
 _ADAM_PASSES = 7
 _PASSES = {"sgd": 1, "asgd": 3, "adagrad": 4, "rmsprop": 5, "adamw": 8, "adadelta": 11, "lbfgs": 50}
 _LBFGS_ITERATIONS = 20  # torch's default
-_LEAST_SHARE = 1e-12  # of the learning rate: algorithms divide by the steps' length, so it must not reach 0
+_MIN_SHARE = 1e-12  # of the learning rate: algorithms divide by the steps' length, so it must not reach 0
 _LOSSES = ("cross-entropy", "mse", "mae")
 _METRICS = ("loss", "accuracy", "macro-f1", "perplexity", "mae", "mse", "rmse", "r2")
 _REGRESSION = frozenset({"mae", "mse", "rmse", "r2"})
@@ -139,7 +139,7 @@ class Training:
         progress = (round - self.warmup_rounds) / self.decay_rounds
         if self.schedule in ("step", "exponential"):
             share = self.decay ** (math.floor(progress) if self.schedule == "step" else progress)
-            return self.learning_rate * max(float(share), _LEAST_SHARE)
+            return self.learning_rate * max(float(share), _MIN_SHARE)
         progress = min(progress, 1)
         left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.learning_rate * (self.decay + (1 - self.decay) * left)

@@ -23,8 +23,8 @@ from lowtide_core.plugins import is_users_module
 from lowtide_core.processes.watchdog import watched
 from lowtide_core.protocol.arrays import DType, Tensors
 
-_MOST_WEIGHT = 1e9
-_MOST_METRICS, _LONGEST_NAME = 250, 100
+_MAX_WEIGHT = 1e9
+_MAX_METRICS, _LONGEST_NAME = 250, 100
 
 
 class UserCodeError(Refused):
@@ -116,7 +116,7 @@ def as_metrics(value: object, what: str) -> Metrics:
     if not isinstance(value, Mapping):
         raise Refused(f"{what} must be a dict of numbers, such as {{'loss': 0.3}}, and is a {type(value).__name__}.")
     arrays = as_tensors(value, what)
-    require(len(arrays) <= _MOST_METRICS, f"{what} are {len(arrays)}, which is over the limit of {_MOST_METRICS}.")
+    require(len(arrays) <= _MAX_METRICS, f"{what} are {len(arrays)}, which is over the limit of {_MAX_METRICS}.")
     for name, array in arrays.items():
         require(
             len(name) <= _LONGEST_NAME and name.isprintable(),
@@ -134,7 +134,7 @@ def as_metrics(value: object, what: str) -> Metrics:
 
 def as_weight(value: Any, what: str) -> float:
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not (isinstance(number, numbers.Real) and 0 < float(number) <= _MOST_WEIGHT):
+    if not (isinstance(number, numbers.Real) and 0 < float(number) <= _MAX_WEIGHT):
         raise Refused(f"{what} is {value!r}. It must be above 0 and up to 1e9, such as the sample count.")
     return float(number)
 

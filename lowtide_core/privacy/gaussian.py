@@ -12,13 +12,13 @@ from dataclasses import replace
 import numpy as np
 
 from lowtide_core.learning.workloads.interface import Update
-from lowtide_core.privacy.randomness import MOST_DEVIATIONS, SecretSource
+from lowtide_core.privacy.randomness import MAX_DEVIATIONS, SecretSource
 from lowtide_core.privacy.settings import Privacy
 from lowtide_core.protocol.arrays import Tensors
 
 # CPU time for each of the model's values, as benchmarks/privacy/differential.py measures it on one server core.
 CLIPPING_S, NOISE_S = 5e-9, 40e-9
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 _VARIANCE = re.compile(r"running_var$|moving_variance|batch_stats.*\bvar$")  # BatchNorm's, in torch, Keras and Flax
 
 
@@ -56,12 +56,12 @@ def device_deviation(privacy: Privacy, least: int, step: float = 0.0) -> float:
     distributed as the exact sum plus independent rounding errors, but for terms of exp(-16 pi^2), or 1e-68, for each
     value. So the rounding is post-processing, and does not add to the sensitivity.
     """
-    return max(privacy.deviation / math.sqrt(least), _LEAST_STEPS * step)
+    return max(privacy.deviation / math.sqrt(least), _MIN_STEPS * step)
 
 
 def largest_value(privacy: Privacy, least: int) -> float:
     """Of any coordinate of a device's noisy change. It has room for the floor in `device_deviation`."""
-    return 1.01 * ((privacy.clip or 0.0) + MOST_DEVIATIONS * device_deviation(privacy, least))
+    return 1.01 * ((privacy.clip or 0.0) + MAX_DEVIATIONS * device_deviation(privacy, least))
 
 
 def noisy_mean(received: Tensors, total: Tensors, divisor: int, privacy: Privacy) -> Tensors:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lowtide_core.runtime.policy import RunPolicy
 
 SIMULATED = "This is a simulation: its keys and noise come from the seed, so it protects no real data."
-MOST_DEVIATIONS = 9.0  # no value of `normal` is further from 0: its radius is at most sqrt(2 ln 2^53)
+MAX_DEVIATIONS = 9.0  # no value of `normal` is further from 0: its radius is at most sqrt(2 ln 2^53)
 
 _BLOCK = 1 << 16  # values drawn at a time
 

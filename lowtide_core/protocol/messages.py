@@ -256,9 +256,11 @@ class CheckIn:
     lost_state: bool = False  # what it kept between rounds is gone from its disk
     quiet: bool = False  # no answer is needed
     software: Software | None = None  # from a real device, with its estimates or its problem
+    own_code: tuple[str, ...] = ()  # with the estimates: the parts of the run's code that it has its own copy of
 
     def __post_init__(self) -> None:
         require(len(self.entries) <= MAX_ENTRIES, "too many ledger entries")
+        require(len(self.own_code) <= 8, "too many parts of code")
         require(0 <= self.first_entry <= 10**15 and 0 <= self.samples <= 10**9, "a count is out of range")
 
 

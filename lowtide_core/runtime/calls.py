@@ -72,10 +72,10 @@ class Calls:
         step: int = 0,
         weight: float | None = None,
         deadline: float = math.inf,
-        most_bytes: int = MAX_PAYLOAD_BYTES,
+        max_bytes: int = MAX_PAYLOAD_BYTES,
         before_fetch: Callable[[], Coroutine[None]] = nothing,
     ) -> Coroutine[Blob]:
-        """The response's body. Raises Declined, also if that is over `most_bytes`, and then does not fetch it."""
+        """The response's body. Raises Declined, also if that is over `max_bytes`, and then does not fetch it."""
         payload = yield from self._offer_if_large(party, body)
         self.number += 1
         request = Request(self.number, subject, round, step, payload.ref if payload else None, weight=weight)
@@ -88,8 +88,8 @@ class Calls:
                 response, answer = yield from self._response(party, request, inline, call, deadline)
                 if response.declined:
                     raise Declined(response.declined)
-                if (size := response.payload.size if response.payload else len(answer)) > most_bytes:
-                    raise Declined(f"the answer is too large: it has {size:,} bytes, and the limit is {most_bytes:,}")
+                if (size := response.payload.size if response.payload else len(answer)) > max_bytes:
+                    raise Declined(f"the answer is too large: it has {size:,} bytes, and the limit is {max_bytes:,}")
                 if response.payload:
                     yield from before_fetch()
                 with contextlib.suppress(_Forgotten):

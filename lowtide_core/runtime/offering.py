@@ -30,7 +30,7 @@ class _Offer:
 
 
 @dataclass(slots=True)
-class _Cohort:
+class _SharedDownload:
     """Receivers of one payload. A chunk is published once, when all of them have room for it."""
 
     payload: Payload
@@ -44,7 +44,7 @@ class Offers:
     def __init__(self, port: Port) -> None:
         self._port = port
         self._offers: dict[tuple[str, bytes], _Offer] = {}
-        self._cohort: _Cohort | None = None
+        self._download: _SharedDownload | None = None
         self._warned = False
 
     def offer(self, receiver: str, payload: Payload, on_sent: Callable[[], None] | None = None) -> None:
@@ -53,25 +53,25 @@ class Offers:
 
     def share(self, receivers: Iterable[str], payload: Payload) -> None:
         """Serves these receivers, to whom the payload is on offer, together."""
-        self._cohort = _Cohort(payload, {receiver: set() for receiver in receivers})
+        self._download = _SharedDownload(payload, {receiver: set() for receiver in receivers})
 
     def is_shared(self, receiver: str) -> bool:
-        return self._cohort is not None and receiver in self._cohort.wanted
+        return self._download is not None and receiver in self._download.wanted
 
     def withdraw(self, receiver: str, payload: Payload) -> None:
-        if self._cohort is not None and self._cohort.payload is payload:
+        if self._download is not None and self._download.payload is payload:
             self.unshare(receiver)
         self._offers.pop((receiver, payload.ref.digest), None)
 
     def unshare(self, receiver: str) -> None:
         """The others no longer wait for this receiver."""
-        cohort = self._cohort
-        if cohort is not None and receiver in cohort.wanted:
-            cohort.votes.subtract(cohort.wanted.pop(receiver))
-            if cohort.wanted:
-                self._publish_agreed(cohort)
+        download = self._download
+        if download is not None and receiver in download.wanted:
+            download.votes.subtract(download.wanted.pop(receiver))
+            if download.wanted:
+                self._publish_agreed(download)
             else:
-                self._cohort = None
+                self._download = None
 
     def on_chunk_request(self, receiver: str, request: ChunkRequest) -> None:
         offer = self._offers.get((receiver, request.digest))
@@ -79,13 +79,13 @@ class Offers:
             return
         count = chunk_count(offer.payload.ref.size)
         indices = [index for index in request.chunks[:WINDOW] if 0 <= index < count]
-        cohort = self._cohort
-        if cohort is not None and receiver in cohort.wanted and cohort.payload is offer.payload:
+        download = self._download
+        if download is not None and receiver in download.wanted and download.payload is offer.payload:
             if request.shared:
-                fresh = set(indices) - cohort.wanted[receiver] - offer.sent.keys()
-                cohort.wanted[receiver] |= fresh
-                cohort.votes.update(fresh)
-                self._publish_agreed(cohort)
+                fresh = set(indices) - download.wanted[receiver] - offer.sent.keys()
+                download.wanted[receiver] |= fresh
+                download.votes.update(fresh)
+                self._publish_agreed(download)
                 return
             self.unshare(receiver)
         if not request.chunks:
@@ -100,14 +100,14 @@ class Offers:
             self._warned, size = True, max(len(chunk.packet) for chunk in chunks)
             self._port.emit(Notice(_KEEPS_LOSING.format(receiver, size, MAX_PACKET_BYTES)))
 
-    def _publish_agreed(self, cohort: _Cohort) -> None:
-        digest = cohort.payload.ref.digest
-        agreed = sorted(index for index, votes in cohort.votes.items() if votes == len(cohort.wanted))
+    def _publish_agreed(self, download: _SharedDownload) -> None:
+        digest = download.payload.ref.digest
+        agreed = sorted(index for index, votes in download.votes.items() if votes == len(download.wanted))
         for index in agreed if self._port.online else ():
-            del cohort.votes[index]
-            packet = wire.encode(Chunk(digest, index), cohort.payload.chunk(index))
+            del download.votes[index]
+            packet = wire.encode(Chunk(digest, index), download.payload.chunk(index))
             self._port.emit(publish := Publish(topics.shared_payload(digest), packet))
             size = self._port.link_bytes(publish)
-            for receiver, wanted in cohort.wanted.items():
+            for receiver, wanted in download.wanted.items():
                 wanted.discard(index)
                 self._port.count_bytes(receiver, self._offers[receiver, digest].note(index), size)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-_FEWEST_NEIGHBOURS = 32
+_MIN_NEIGHBOURS = 32
 _COLLUDING = _DROPPING = 0.1  # the shares of a cohort that the graph is sized for
 _EXPOSURE, _FAILURE = 2.0**-40, 2.0**-20  # the chances that are allowed, for one sum
 
@@ -19,7 +19,7 @@ def threshold_of(holders: int) -> int:
 def degree_for(size: int) -> int:
     """The neighbours that each device of a cohort needs, by union bounds over a ring in random order."""
     colluding, dropping = math.ceil(_COLLUDING * size), math.ceil(_DROPPING * size)
-    for degree in range(_FEWEST_NEIGHBOURS, size - 1, 2):
+    for degree in range(_MIN_NEIGHBOURS, size - 1, 2):
         threshold = threshold_of(degree + 1)
         reconstructed = size * _tail(size - 1, colluding, degree, threshold)
         cut_in_two = size**2 / 2 * _tail(size, colluding + dropping, degree, degree)  # by two runs of degree / 2

@@ -28,7 +28,7 @@ from lowtide_core.protocol.records import Blob, Malformed
 from lowtide_core.secure_aggregation.vector import FIGURE_STEP, LARGEST_FIGURE, Shape, Vector
 
 _BITS = 30  # that the bound takes. The rest are for the sign, and for each device's rounding
-_FEWEST_BITS = 10  # of a sum that is precise enough to use
+_MIN_BITS = 10  # of a sum that is precise enough to use
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ def noisy_range(privacy: Privacy, fleet_size: int) -> float:
 
 def is_rounded_away(total: Vector) -> bool:
     """Whether the ranges were so much wider than the sum that little of it is left."""
-    return _largest_word(total) < 1 << _FEWEST_BITS
+    return _largest_word(total) < 1 << _MIN_BITS
 
 
 def _largest_word(total: Vector) -> int:

@@ -29,10 +29,10 @@ _FULL_CHECKIN_CELLS = 9  # of a row of charge, of which the last is not read
 _FIRST_APP_ID = {"a": 10_000, "s": 0, "i": 99_000, "ai": 90_000}
 _UNIT_S = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 # A phone's slowest core draws some 10 mA when busy. Vendors with a placeholder power profile report 0.1.
-_LEAST_CPU_MA = 1.0
-_LEAST_CPU_S = 1.0  # Android reads CPU times once a second, so less may have no charge yet
-_MOST_MA = 10_000.0  # some 40 W, far above what a core or a whole phone draws
-_MOST_DRAINS = 5  # an app's charge is modelled and the battery's drain may be measured, so the first can be larger
+_MIN_CPU_MA = 1.0
+_MIN_CPU_S = 1.0  # Android reads CPU times once a second, so less may have no charge yet
+_MAX_MA = 10_000.0  # some 40 W, far above what a core or a whole phone draws
+_MAX_DRAINS = 5  # an app's charge is modelled and the battery's drain may be measured, so the first can be larger
 _SLACK_MAH = 1.0
 _SEVERAL = "It holds several dumps. Keep one in each file: save with > rather than >>."
 
@@ -97,7 +97,7 @@ class Dump:
             )
         charge = self.charges[uid]
         cpu_s, mah = charge.cpu_s or 0, charge.own_mah if charge.cpu_mah is None else charge.cpu_mah
-        if cpu_s >= _LEAST_CPU_S and mah * 3600 / cpu_s < _LEAST_CPU_MA:
+        if cpu_s >= _MIN_CPU_S and mah * 3600 / cpu_s < _MIN_CPU_MA:
             raise ImpossibleCharge(
                 f"It gives UID {uid} {mah:g} mAh for {cpu_s:g} s of CPU time, which is too little for any processor. "
                 "This phone's power profile is missing or a placeholder, as on an emulator. Use another meter."
@@ -114,10 +114,10 @@ class Dump:
             (charge.cpu_mah, charge.cpu_s, "of CPU time"),
             (charge.own_mah, self.on_battery_s, "on battery"),
         ):
-            if mah and seconds and mah > _MOST_MA * max(seconds, _LEAST_CPU_S) / 3600 + _SLACK_MAH:
+            if mah and seconds and mah > _MAX_MA * max(seconds, _MIN_CPU_S) / 3600 + _SLACK_MAH:
                 return f"{mah:g} mAh for {seconds:g} s {what}"
         step_mah = (self.capacity_mah or 0) / 100  # a gauge may count in whole percent
-        if self.drain_mah and charge.own_mah > _MOST_DRAINS * self.drain_mah + step_mah + _SLACK_MAH:
+        if self.drain_mah and charge.own_mah > _MAX_DRAINS * self.drain_mah + step_mah + _SLACK_MAH:
             return f"{charge.own_mah:g} mAh of a total drain of {self.drain_mah:g} mAh"
         return None
 

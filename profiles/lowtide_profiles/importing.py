@@ -23,7 +23,7 @@ from lowtide_profiles.making import make_profile
 from lowtide_profiles.profile import Profile
 
 _ASSUMED_WATTS = 2.0  # as in the Pixel profiles; it sets durations, never energy
-_MOST_REPORT_BYTES = 512 << 20
+_MAX_REPORT_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ def _battery_section(file: IO[bytes]) -> bytes:
     """A whole bug report may be several times the limit, so what comes before its battery statistics is passed over."""
     raw = file.read(MAX_DUMP_BYTES + 1)
     if len(raw) > MAX_DUMP_BYTES and b"== dumpstate:" in raw[:1000]:
-        for _ in range(_MOST_REPORT_BYTES // MAX_DUMP_BYTES):
+        for _ in range(_MAX_REPORT_BYTES // MAX_DUMP_BYTES):
             if (start := raw.find(SERVICE_HEADING.encode())) >= 0:
                 return raw[start:] + file.read(start)
             raw = raw[-len(SERVICE_HEADING) :] + file.read(MAX_DUMP_BYTES)
-        raise Refused(f"The bug report has no battery statistics in its first {_MOST_REPORT_BYTES >> 20} MiB.")
+        raise Refused(f"The bug report has no battery statistics in its first {_MAX_REPORT_BYTES >> 20} MiB.")
     require(len(raw) <= MAX_DUMP_BYTES, f"It is over the limit of {MAX_DUMP_BYTES >> 20} MiB.")
     return raw

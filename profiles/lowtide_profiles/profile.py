@@ -3,14 +3,23 @@
 import math
 from dataclasses import dataclass, replace
 
-from lowtide_core.accounting.cost import OWN_WORK, SLEEP_WATTS, Cost, Hardware, OwnWork, Scope, TrainingStep, WorkSize
+from lowtide_core.accounting.cost import (
+    OWN_WORK,
+    SLEEP_WATTS,
+    Cost,
+    CustomWork,
+    Hardware,
+    Scope,
+    TrainingStep,
+    WorkSize,
+)
 from lowtide_core.accounting.units import joules_from_charge
 from lowtide_core.errors import require
 from lowtide_profiles.cuts import CutRecording
 from lowtide_profiles.scaling import FIXED_SHARE, equivalent_macs, fit_overhead, format_1_ratio
 
 FORMAT = 1
-_MOST_FIXED = 0.9  # however noisy the fit, more work must cost more
+_MAX_FIXED = 0.9  # however noisy the fit, more work must cost more
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ class Profile:
             note = "scaled from a recording of this workload" if self.has(own) else f"work {own.how}, {note}"
         return replace(cost, joules=joules * scale, seconds=seconds * scale, note=note)
 
-    def has(self, work: OwnWork) -> bool:
+    def has(self, work: CustomWork) -> bool:
         """Whether it holds a recording of that workload."""
         return any(each.model == work.name for each in self.workloads)
 
@@ -119,7 +128,7 @@ class Profile:
 
     def _fixed_share(self, joules: float, default: float) -> float:
         if self.fixed_joules and not self.fixed_share:
-            return min(_MOST_FIXED, self.fixed_joules / joules)
+            return min(_MAX_FIXED, self.fixed_joules / joules)
         return default if self.fixed_share is None else self.fixed_share
 
     def _ratio(self, recorded: WorkSize, wanted: WorkSize) -> float:

@@ -133,7 +133,7 @@ def test_when_one_of_three_devices_dies_no_round_goes_empty_beside_a_sleeper(tmp
 
 
 def test_agents_that_do_not_suspend_leave_an_hour_long_lease_for_the_next_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(world.bus.now, 3600, 120))
+    monkeypatch.setattr("tests.support.simulation.BackToBackPace", lambda: FixedPace(world.bus.now, 3600, 120))
     world = with_real_devices(World(tmp_path, settings=HOURLY))
     world.start().run(until=lambda: world.round == 1 and world.bus.now > 60)
     assert {device.connection for device in world.store.devices()} == {"asleep"}
@@ -189,7 +189,7 @@ def test_no_deadline_passes_while_the_broker_is_down_and_the_wait_names_it(tmp_p
     world.blocked = lambda publish, receiver: True
     world.bus._feed(world.nodes[COORDINATOR], events.Disconnected())
     world.run(until=lambda: world.bus.now > 100)
-    assert world.store.status() == ("unfinished", "the broker, which cannot be reached")
+    assert world.store.status() == ("unfinished", "the broker, which cannot be used")
     world.blocked = lambda publish, receiver: False
     world.bus._feed(world.nodes[COORDINATOR], events.Connected())
     assert not any(record.flags for record in world.run().store.rounds())

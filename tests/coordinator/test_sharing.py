@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lowtide_coordinator.rounds.pace import FixedPace, FreePace
+from lowtide_coordinator.rounds.pace import BackToBackPace, FixedPace
 from lowtide_coordinator.server import Coordinator
 from lowtide_coordinator.storage.progress import Changes
 from lowtide_core.errors import Failed
@@ -33,7 +33,14 @@ class Run(World):
     def coordinate(self):
         progress = self.store.progress()
         progress.hurried = bool(progress.aborted)
-        parts = self.resolved, progress, self.store.devices(), list(self.devices), self.blobs, self.pace or FreePace()
+        parts = (
+            self.resolved,
+            progress,
+            self.store.devices(),
+            list(self.devices),
+            self.blobs,
+            self.pace or BackToBackPace(),
+        )
         self.nodes[COORDINATOR] = self.bus.add(Coordinator(*parts, has_neighbours=True), self.store.apply)
         return self
 

@@ -19,7 +19,7 @@ from lowtide_core.runtime import events
 from lowtide_core.runtime.blob_store import MemoryBlobStore
 from tests.support.simulation import CAP, DEVICES, ROUNDS, SCENARIOS, SECURE, Faults, World, fault_free_hash, model_hash
 
-MOST_MESSAGES = 60_000  # a calm run has some hundreds
+MAX_MESSAGES = 60_000  # a calm run has some hundreds
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class TroubledWorld(World):
         super().__init__(folder, mode, strategy, faults, seed, settings)
         workload = replace(self.resolved.workload, bad=troubles.bad)
         self.resolved = replace(self.resolved, workload=workload)
-        self.devices = {n: replace(d, shared=replace(d.shared, workload=workload)) for n, d in self.devices.items()}
+        self.devices = {
+            n: replace(d, simulated_learner=replace(d.simulated_learner, workload=workload))
+            for n, d in self.devices.items()
+        }
         self.began, self.restores, self.failure = [], {}, ""  # each training's run, device and time
         self.known_at_restore = Counter()
         self.completed = []  # likewise, of those that ran in one piece
@@ -138,7 +141,7 @@ class TroubledWorld(World):
         self.disks[name].state, self.disks[name].blobs, self.restores[name] = state, blobs, len(self.published)
 
     def _carry(self, publish, receiver):
-        assert len(self.published) < MOST_MESSAGES + 50 * self.bus.now, "the run spins"
+        assert len(self.published) < MAX_MESSAGES + 50 * self.bus.now, "the run spins"
         while self._agenda and self._agenda[0][0] <= len(self.published):
             self.bus.at(self.bus.now, self._agenda.pop(0)[2])
         return super()._carry(publish, receiver)

@@ -16,7 +16,7 @@ from lowtide.config.experiment_file import load_experiment
 from lowtide.simulation.bus import Bus
 from lowtide.simulation.fleet import build_fleet
 from lowtide_coordinator.config.resolved import prepare
-from lowtide_coordinator.rounds.pace import FreePace
+from lowtide_coordinator.rounds.pace import BackToBackPace
 from lowtide_coordinator.server import Coordinator
 from lowtide_coordinator.storage.description import describe
 from lowtide_coordinator.storage.store import Store
@@ -193,7 +193,7 @@ class World:
             if name == COORDINATOR:
                 progress, devices = self.store.progress(), self.store.devices()
                 progress.grams = self.store.total_grams()
-                parts = self.resolved, progress, devices, list(self.devices), self.blobs, FreePace()
+                parts = self.resolved, progress, devices, list(self.devices), self.blobs, BackToBackPace()
                 machine = Coordinator(*parts, app=self.app)
                 self.nodes[name] = self.bus.add(machine, self.store.apply)
             else:

@@ -37,7 +37,7 @@ def for_each_device(rows: Iterable[Entry], fleet: Mapping[str, DeviceRecord], co
         each = _scaled(row, 1 / count)
         for left_at, name in members[cohort]:
             if left_at <= count:
-                yield each.of("" if row.activity == "network" else name)
+                yield each.with_device("" if row.activity == "network" else name)
 
 
 def _scaled(row: Entry, factor: float) -> Entry:

@@ -34,7 +34,7 @@ from lowtide_core.runtime.port import TrafficKind
 
 _PRIVATE = f"{ON_SERVER_GRID}, since the device keeps its own private"
 _OVERRUNS = 16  # that are remembered
-_MOST_OVERRUN = 2.0  # a device's first estimate may be a mere guess, which says nothing of its later ones
+_MAX_OVERRUN = 2.0  # a device's first estimate may be a mere guess, which says nothing of its later ones
 _NEGATIVE = "the device reported negative grams"
 _SERVERS_OWN = ("server", "network", "supply", "infrastructure")  # no device may report these
 
@@ -95,7 +95,7 @@ class ServerLedger:
         for kind, size in self._payloads.pop(device.name, Counter()).items():
             link = self.link_of(device.device_index)
             entry = self._accountant.traffic(round, "download", kind, size, link, self.instant)
-            self.unsaved.append(entry.of(device.name))
+            self.unsaved.append(entry.with_device(device.name))
 
     def record_traffic(self, round: int) -> None:
         """All that has been sent and not yet recorded. Control messages make one row for each kind of link."""
@@ -142,8 +142,8 @@ class ServerLedger:
         """Work that is done again after a crash is a further attempt."""
         attempts, key = self._progress.server_attempts, f"{device} {detail}"
         attempts[key], self._progress.unsaved = attempts.get(key, -1) + 1, True
-        row = self._accountant.work(round, "server", cost, self.instant, attempt=attempts[key], detail=detail)
-        self.unsaved.append(row.of(device))
+        row = self._accountant.price_work(round, "server", cost, self.instant, attempt=attempts[key], detail=detail)
+        self.unsaved.append(row.with_device(device))
 
     def flag(self, device: DeviceRecord, flag: str, cause: str) -> None:
         """Gives the open round a flag, and says so."""
@@ -200,12 +200,12 @@ class ServerLedger:
 
     def _note_overrun(self, grams: float, estimate: float) -> None:
         if estimate > 0:
-            self._progress.overruns = (*self._progress.overruns, min(grams / estimate, _MOST_OVERRUN))[-_OVERRUNS:]
+            self._progress.overruns = (*self._progress.overruns, min(grams / estimate, _MAX_OVERRUN))[-_OVERRUNS:]
 
     def _record(self, device: DeviceRecord, entries: Sequence[Entry], detail: str = "") -> None:
         """A `detail` goes on all the rows, also on those that follow from the entries."""
         rows = [self._price(device, e) if e.grams is None and e.source != "unknown" else e for e in entries]
-        named = [row.of(device.name) for row in rows]
+        named = [row.with_device(device.name) for row in rows]
         if self._rest is not None and (power := self.power_of(device.device_index)):
             named += overheads(rows, device.name, self.link_of(device.device_index), power)
             self._rest.note_metered_rest(device.name, rows)
@@ -227,7 +227,7 @@ class ServerLedger:
         elif entry.activity == "masking":
             watts, seconds = self._active_watts[device.device_index % len(self._active_watts)], entry.seconds
             cost = Cost(watts * min(seconds, units.DAY_S), min(seconds, units.DAY_S), "modelled", "fleet.profiles")
-            priced = self._accountant.work(entry.round, "masking", cost, self.instant, attempt=entry.attempt)
+            priced = self._accountant.price_work(entry.round, "masking", cost, self.instant, attempt=entry.attempt)
         elif entry.detail == CONNECTION:
             priced = self._accountant.connection(entry.round, link, self.instant)
         elif entry.detail == WAKE_LOCK and (power := self.power_of(device.device_index)):

@@ -112,7 +112,7 @@ class GlobalModel:
             return {}
         workload, norm = self._workload, Norms.of_model(self._model, self._codec.spec).parameters
         slack = 1.0 if workload.has_bounded_gradients else UNBOUNDED_SLACK
-        return self._filter.find(list(updates), norm, workload.most_weight, workload.chance_loss, slack)
+        return self._filter.find(list(updates), norm, workload.max_weight, workload.chance_loss, slack)
 
     def aggregate(
         self, readers: Mapping[int, Callable[[], Update]], base: ModelVersion, shares: Mapping[int, float] | None = None

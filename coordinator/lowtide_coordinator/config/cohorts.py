@@ -7,7 +7,7 @@ from lowtide_core.learning.workloads.base import ResolvedWorkload
 from lowtide_core.limits import MAX_DEVICES
 from lowtide_core.runtime.policy import RunPolicy
 
-_MOST_WITHOUT = 1_000  # devices, by default. Up to here, each has ledger rows of its own
+_MAX_WITHOUT = 1_000  # devices, by default. Up to here, each has ledger rows of its own
 
 # The modes in which a device that is not selected only checks in and sleeps.
 _MODES = ("fa-d", "split")
@@ -28,7 +28,7 @@ def uses_cohorts(
             f"{too_many}, and at most {MAX_DEVICES:,} may be selected. Lower rounds or selection.per_round, "
             f"whose product is {turns:,}.",
         )
-    wanted = fleet.devices > _MOST_WITHOUT if fleet.cohorts is None else fleet.cohorts
+    wanted = fleet.devices > _MAX_WITHOUT if fleet.cohorts is None else fleet.cohorts
     warning = f"fleet.cohorts is ignored, and every device has an agent of its own: {obstacle}."
     return wanted and not obstacle, [warning] * bool(obstacle and fleet.cohorts)
 

@@ -240,7 +240,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         rounds,
         clock,
         experiment.mode,
-        workload.config.public(),
+        workload.config.for_devices(),
         workload.spec,
         experiment.compression,
         experiment.server.pue,
@@ -255,7 +255,7 @@ def prepare(experiment: Experiment, policy: RunPolicy) -> ResolvedExperiment:
         cleanest_hour=selection.cleanest_hour,
         needs=mode.needs + (("details",) if strategy.needs_details else ()),
         timeout_s=timeout_s,
-        algorithm=algorithm.public(),
+        algorithm=algorithm.for_devices(),
         privacy=experiment.privacy.resolved(selection.per_round),
         has_budget=experiment.stop.grams is not None,
     )

@@ -15,7 +15,7 @@ from lowtide_core.bundles.contents import Contents
 from lowtide_core.bundles.offer import BUNDLE, Binding, EntryPoint, Offer, sign
 from lowtide_core.bundles.sources import required_packages
 from lowtide_core.flower.app import PROJECT_FILE, App
-from lowtide_core.learning.settings import OwnFiles, own_name
+from lowtide_core.learning.settings import LocalFiles, own_name
 from lowtide_core.plugins import is_file_reference, split_reference
 from lowtide_core.plugins.files import UserFile
 from lowtide_core.plugins.objects import FOLDER, is_object_reference, stored_file
@@ -37,7 +37,7 @@ class RunCode:
     @classmethod
     def of(cls, experiment: Experiment, config: RunConfig) -> Self | None:
         """None if devices need none of its code. Raises Refused if that cannot be sent."""
-        wanted = parts.missing_parts(config, OwnFiles())
+        wanted = parts.missing_parts(config, LocalFiles())
         if not (references := {part: name for part, name in code_references(experiment).items() if part in wanted}):
             return None
         contents = contents_of(experiment, references)

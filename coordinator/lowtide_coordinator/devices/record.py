@@ -14,6 +14,7 @@ from lowtide_core.accounting.coefficients import Coefficients
 from lowtide_core.accounting.cost import Hardware
 from lowtide_core.accounting.ledger import Entry
 from lowtide_core.accounting.power import DevicePower
+from lowtide_core.bundles.parts import REPLACEABLE
 from lowtide_core.errors import require
 from lowtide_core.learning.backends.software import Software
 from lowtide_core.protocol.messages import (
@@ -68,6 +69,7 @@ class DeviceRecord:
     incarnation: int = 0  # of its latest check-in
     sequence: int = 0
     software: Software | None = None  # of a real device
+    own_code: tuple[str, ...] = ()  # the parts of the run's code for which it has run a copy of its own
     releases: int = 0  # the noisy sums that its update has been in
     epsilon: float = 0.0  # that they come to
     stands_for: int = 1  # devices, itself among them; see DeviceRegistry
@@ -123,7 +125,7 @@ class DeviceRecord:
         return "; ".join(filter(None, (self.lost, self.problem, failing))) or late
 
     def unreported_rows(self) -> list[Entry]:
-        return [row.of(self.name) for row in self.ledger.unreported(self.began_in)]
+        return [row.with_device(self.name) for row in self.ledger.unreported(self.began_in)]
 
     def estimate(self, round: int) -> float:
         index = round - self._first
@@ -169,6 +171,8 @@ class DeviceRecord:
         """Takes in what a check-in says of this run."""
         self.samples, self.details = message.samples or self.samples, message.details or self.details
         self.software = message.software or self.software
+        if message.own_code:
+            self.own_code = tuple(part for part in REPLACEABLE if part in (*self.own_code, *message.own_code))
         told = message.hardware, message.wake_lock, message.at_wall, message.on_shelf or self.on_shelf
         if message.hardware is not None and told != (self.hardware, self.wake_lock, self.at_wall, self.on_shelf):
             (self.hardware, self.wake_lock, self.at_wall, self.on_shelf), self._typical_power = told, None

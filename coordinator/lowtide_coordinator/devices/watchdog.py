@@ -28,7 +28,7 @@ def watch(context: ServerContext, manager: DeviceManager, waking_s: float) -> Co
             if device.name in manager.revoked and device.problem != REVOKED:
                 manager.on_revoked(device)
         awaited = [context.devices[index] for index in sorted(manager.awaited())]
-        waiting = _describe(awaited, progress.round) if machine.port.online else "the broker, which cannot be reached"
+        waiting = _describe(awaited, progress.round) if machine.port.online else "the broker, which cannot be used"
         if progress.round != round or not waiting:
             round, since, notice_after_s, waiting = progress.round, now - _EVERY_S * bool(waiting), _FIRST_NOTICE_S, ""
         if waiting != progress.waiting:

@@ -15,7 +15,7 @@ from lowtide_coordinator.modes._synchronous import Outcome
 from lowtide_coordinator.modes.base import Round, ServerContext, TaskTraffic, Transfer
 from lowtide_coordinator.modes.fa_d import DeepSleepAveraging
 from lowtide_coordinator.rounds.dispatcher import TaskSpec
-from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
+from lowtide_coordinator.storage.flags import MAX_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_core import hub
 from lowtide_core.accounting.cost import Cost
@@ -118,7 +118,7 @@ class OneShot(DeepSleepAveraging):
         update = super().unpack(device_index, base, result, payload)
         if base.tensors and {name: mean.shape for name, mean in update.extras.items()} != self._shapes:
             raise Malformed("its sums are not those of the model's features")
-        if update.weight > self.resolved.workload.most_weight:
+        if update.weight > self.resolved.workload.max_weight:
             raise Malformed("it claims more samples than a device has")
         return update
 
@@ -132,7 +132,9 @@ class OneShot(DeepSleepAveraging):
             self._merged = tuple(summed if self._secure else results)
         if self._are_too_few(len(round.selected)):
             cause = f"its round had fewer than {self.resolved.config.privacy.min_devices} devices (privacy.min_devices)"
-            outcome = replace(outcome, behind=outcome.behind | {"no-quorum": dict.fromkeys(round.selected, cause)})
+            outcome = replace(
+                outcome, causes_by_flag=outcome.causes_by_flag | {"no-quorum": dict.fromkeys(round.selected, cause)}
+            )
         metrics: dict[str, float] = {COUNTED: self._counted + len(self._merged)}
         if (penalty := self.context.model.algorithm_state.get(PENALTY)) is not None:
             metrics[PENALTY] = float(penalty[0])
@@ -181,7 +183,7 @@ class OneShot(DeepSleepAveraging):
         if len(left) == size or not (round + 1 == self.resolved.config.rounds or self._are_too_few(len(left))):
             return ()
         cause = f"not counted: after round {round + 1} the model had the data of {size - len(left)} of {size} devices"
-        return tuple(DeviceProblem(self.context.registry.name_of(i), "short", cause) for i in left[:MOST_NAMED])
+        return tuple(DeviceProblem(self.context.registry.name_of(i), "short", cause) for i in left[:MAX_NAMED])
 
     def _averaging_cost(self) -> Cost:
         usual = super()._averaging_cost()

@@ -14,7 +14,7 @@ from lowtide_coordinator.rounds.device_scores import can_score_devices, over_all
 from lowtide_coordinator.rounds.dispatcher import SURPLUS, TaskSpec, gather
 from lowtide_coordinator.rounds.failures import count_failure
 from lowtide_coordinator.rounds.scoring import Scorekeeper
-from lowtide_coordinator.storage.flags import DROP_OUT, MOST_NAMED, UNSCORED, DeviceProblem
+from lowtide_coordinator.storage.flags import DROP_OUT, MAX_NAMED, UNSCORED, DeviceProblem
 from lowtide_coordinator.storage.progress import DeviceScoring, FinalScores, RoundRecord, ScoredOn
 from lowtide_core import seeds
 from lowtide_core.errors import Failed, Refused
@@ -34,7 +34,7 @@ class Outcome:
     metrics: Metrics = field(default_factory=dict)  # further columns of rounds.csv
     warnings: dict[str, str] = field(default_factory=dict)  # a flag for rounds.csv, and what it means
     left_out: dict[int, str] = field(default_factory=dict)  # devices whose updates were far from the others, and how
-    behind: dict[str, dict[int, str]] = field(default_factory=dict)  # for a warning's flag, the devices and the causes
+    causes_by_flag: dict[str, dict[int, str]] = field(default_factory=dict)  # and then by device
     scored_on: ScoredOn = "test"
     unscored: bool = False  # whether the test set is left for the driver to score, once the round is committed
     merged: Collection[int] | None = None  # whose updates reached the model, if not all but those left out
@@ -150,7 +150,7 @@ class SynchronousMode(Mode):
             problems=tuple(
                 DeviceProblem(context.devices[index].name, flag, cause)
                 for flag, causes in problems.items()
-                for index, cause in itertools.islice(causes.items(), MOST_NAMED)
+                for index, cause in itertools.islice(causes.items(), MAX_NAMED)
             ),
         )
         record = self._keeper.add(record, outcome.test, outcome.validation, outcome.scored_on)
@@ -230,7 +230,7 @@ class SynchronousMode(Mode):
         lost = {index: failed.pop(index) for index, result in arrived.items() if result.problem == DROPPED_OUT}
         missed = f"it missed the deadline of {self.resolved.deadline_s:g} s (timing.deadline)"
         late = {index: devices[index].lost or missed for index in specs if index not in arrived}
-        for index, cause in itertools.islice((late | outliers).items(), MOST_NAMED):
+        for index, cause in itertools.islice((late | outliers).items(), MAX_NAMED):
             notify(f"Round {round.number + 1}, {devices[index].name}: {cause}")
         for index in specs:
             devices[index].missed_latest = index in late
@@ -240,4 +240,4 @@ class SynchronousMode(Mode):
         absent[np.asarray(round.active, int)] = False
         missing = {i: devices[i].trouble or "it has not joined" for i in np.flatnonzero(absent).tolist()}
         found = {"late": late, "absent": missing, "dropped": failed, DROP_OUT: lost, "outlier": outliers}
-        return found | outcome.behind
+        return found | outcome.causes_by_flag

@@ -91,9 +91,9 @@ class ConsensusAveraging(SynchronousMode):
             "went ahead without a neighbour's model",
         )
         warnings = {"neighbour-missed": f"{', '.join(names)} {cause}."} if missed else {}
-        behind = {"neighbour-missed": dict.fromkeys(missed, f"it {cause}")}
+        causes_by_flag = {"neighbour-missed": dict.fromkeys(missed, f"it {cause}")}
         scores = _means(test), _means(validation)
-        return Outcome(*scores, metrics, warnings, left_out, behind, "devices" if held_out else "test")
+        return Outcome(*scores, metrics, warnings, left_out, causes_by_flag, "devices" if held_out else "test")
 
     def reported_scores(self, result: TaskResult) -> Metrics:
         return under_prefix(LOCAL, dict(result.metrics)) or under_prefix(TEST, dict(result.metrics))
@@ -104,7 +104,12 @@ class ConsensusAveraging(SynchronousMode):
 
     def _fetch_model(self, last_round: int) -> Coroutine[None]:
         """Fetches the model that is nearest to the consensus, from the devices that trained last if it can."""
-        context, codec, distances, latest = self.context, self.resolved.codec.exact, self._distances(), self._latest()
+        context, codec, distances, latest = (
+            self.context,
+            self.resolved.codec.uncompressed,
+            self._distances(),
+            self._latest(),
+        )
         task = Task(last_round, SEND_MODEL)
         spec = TaskSpec(task, max_bytes=lambda _: codec.model_bytes, check=lambda _, blob: codec.unpack_model(blob))
         for index in sorted(latest, key=lambda index: (-latest[index].round, distances.get(index, 0.0), index)):
@@ -123,7 +128,7 @@ class ConsensusAveraging(SynchronousMode):
         codec, tasks = self.resolved.codec, self._tasks(round)
         receivers = {index: records.unpack(task.settings, Neighbours).receivers for index, task in tasks.items()}
         costliest = sorted(round.active, key=lambda index: self.context.ledger.link_of(index).upload_joules(1))[-1:]
-        final = [Transfer(index, "upload", codec.exact.model_bytes) for index in costliest]
+        final = [Transfer(index, "upload", codec.uncompressed.model_bytes) for index in costliest]
         return [Transfer(index, "peer", codec.model_bytes) for index in tasks for _ in receivers[index]] + final
 
     def _tasks(self, round: Round) -> dict[int, Task]:

@@ -53,7 +53,7 @@ class DeepSleepAveraging(SynchronousMode):
         if self.resolved.algorithm.acts_on_devices:
             task = replace(task, settings=records.pack(LastMerge(self.context.model.merged_in(device_index))))
         check = functools.partial(self.unpack, device_index, base)
-        spec = TaskSpec(task, base, lambda _: codec.most_bytes(codec.update_bytes), check)
+        spec = TaskSpec(task, base, lambda _: codec.max_bytes(codec.update_bytes), check)
         return self._secure.spec(spec) if self._secure else spec
 
     def kept_awake(self, round: Round) -> Collection[int]:
@@ -107,8 +107,8 @@ class DeepSleepAveraging(SynchronousMode):
         context, merged = self.context, (yield from secure.merge(round, trained))
         if merged.devices:
             context.ledger.record_server(round.number, "averaging", self._averaging_cost())
-        outcome, behind = (yield from self.evaluate(round.number)), {"left-sum": merged.dropped}
-        outcome = replace(outcome, warnings=merged.warnings, behind=behind, merged=merged.devices)
+        outcome, causes_by_flag = (yield from self.evaluate(round.number)), {"left-sum": merged.dropped}
+        outcome = replace(outcome, warnings=merged.warnings, causes_by_flag=causes_by_flag, merged=merged.devices)
         if (personal := self.resolved.algorithm.personal) or (
             not outcome.test and context.progress.scored_on != "test"
         ):

@@ -23,7 +23,7 @@ from lowtide_core.secure_aggregation.quantisation import Contribution, Layout, P
 from lowtide_core.secure_aggregation.vector import Vector
 
 _SUM = "secure-sum"  # its key in the blob store
-_MOST_LEFT_OUT = 10  # rounds running. Whether the devices are faulty or their updates have grown, nothing is learnt
+_MAX_LEFT_OUT = 10  # rounds running. Whether the devices are faulty or their updates have grown, nothing is learnt
 _CONTROL_BYTES, _NEIGHBOUR_BYTES = 2_000, 320  # at most, for both sums, to or from one device
 
 
@@ -58,7 +58,7 @@ class SecureAggregation:
     def spec(self, plain: TaskSpec) -> TaskSpec:
         def check(_: object, payload: records.Blob) -> None:
             size = Plan(records.unpack(payload, Layout), b"").shape(self._spec).nbytes
-            if size > self._resolved.codec.most_bytes(_masked_bytes(self._resolved) + CHUNK_BYTES):
+            if size > self._resolved.codec.max_bytes(_masked_bytes(self._resolved) + CHUNK_BYTES):
                 raise Malformed("its extras are too large")
 
         durable = self._resolved.policy.real_devices  # or after a power cut, a device could be asked to train twice
@@ -120,7 +120,7 @@ class SecureAggregation:
             self.typical_samples = max(1, int(total.weight / len(state.summed)))
         fault, progress = (yield from compute(lambda: self._apply(total, base, state.summed))), context.progress
         progress.sums_left_out = progress.sums_left_out + 1 if fault else 0
-        if progress.sums_left_out >= _MOST_LEFT_OUT:
+        if progress.sums_left_out >= _MAX_LEFT_OUT:
             progress.failure = f"The last {progress.sums_left_out} secure sums were all left out: {fault}"
         if fault:
             return Merged(warnings=warnings | {"outlier": f"the secure sum was left out: {fault}"}, dropped=dropped)

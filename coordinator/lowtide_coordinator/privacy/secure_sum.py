@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 3  # at one sum
 _SESSIONS = 8  # in one round, for each start of the coordinator: room for all attempts at both sums
 _SHORTEST_PHASE_S = 10.0  # so that a message that is lost can be sent again, however short a training may be
-_MOST_SHARES_BYTES = 1 << 16
+_MAX_SHARES_BYTES = 1 << 16
 
 
 class NoSum(Exception):
@@ -84,7 +84,7 @@ class SecureSums:
         cohort = yield from self._ask(SHARE, cohort, session.share_request, session.take_shares)
         self._require_enough(cohort, fixed)
         request = functools.partial(session.mask_request, plan=packed, repeats=tuple(fixed))
-        cohort = yield from self._ask(MASK, cohort, request, session.take_masked, most_bytes=shape.nbytes)
+        cohort = yield from self._ask(MASK, cohort, request, session.take_masked, max_bytes=shape.nbytes)
         self._require_enough(cohort, fixed)
         if not session.close():
             raise NoSum("too many devices dropped out while they masked their updates")
@@ -115,7 +115,7 @@ class SecureSums:
         request: Callable[[int], object],
         take: Callable[[int, Blob], None],
         *,
-        most_bytes: int = _MOST_SHARES_BYTES,
+        max_bytes: int = _MAX_SHARES_BYTES,
         enough: Callable[[], bool] = bool,
     ) -> Coroutine[list[int]]:
         """Calls them all at once, and returns those whose answers were taken. With `enough`, the rest may be left."""
@@ -125,9 +125,9 @@ class SecureSums:
         def call(index: int) -> Coroutine[None]:
             asked = context.devices[index].name, phase, self._round, records.pack(request(index))
             try:
-                with window.place(most_bytes) as wait_for_room:
+                with window.place(max_bytes) as wait_for_room:
                     answer = yield from machine.calls.call(
-                        *asked, step=self._step, most_bytes=most_bytes, before_fetch=wait_for_room
+                        *asked, step=self._step, max_bytes=max_bytes, before_fetch=wait_for_room
                     )
                 if index in pending:  # or else the phase has just closed
                     take(index, answer)

@@ -9,7 +9,7 @@ from lowtide_core.learning.scores import pooled
 from lowtide_core.learning.workloads.base import NOT_A_NUMBER
 from lowtide_core.learning.workloads.interface import Metrics
 
-_FEWEST_DEVICES, _MOST_DEVICES, _TRAININGS_FOR_EACH = 24, 200, 5
+_MIN_DEVICES, _MAX_DEVICES, _TRAININGS_FOR_EACH = 24, 200, 5
 _FREE_MACS = 2e10  # well under a second
 _SHARE_OF_TRAINING = 0.05
 
@@ -26,7 +26,7 @@ def score_devices(context: ServerContext, round: int, *, sample: bool = False) -
     workload, output = context.resolved.workload, context.model.output
     joined = [index for index, device in enumerate(context.devices) if device.name]
     trainings = int(context.registry.columns["trainings"].sum())
-    most = int(np.clip(trainings // _TRAININGS_FOR_EACH, _FEWEST_DEVICES, _MOST_DEVICES))
+    most = int(np.clip(trainings // _TRAININGS_FOR_EACH, _MIN_DEVICES, _MAX_DEVICES))
     training_macs = trainings * workload.work_size(context.registry.typical_samples()).operations
     macs_left, scores = max(_FREE_MACS, _SHARE_OF_TRAINING * training_macs), {}
     for place in workload.context(round).stream("scored devices").permutation(len(joined))[: most if sample else None]:

@@ -51,7 +51,7 @@ class RoundLoop:
         if record is None:
             return
         settling = port.now
-        yield from self._pace.settle(port)
+        yield from self._pace.wait_before_commit(port)
         began += port.now - settling  # a real round would not wait for its stragglers
         yield from compute(lambda: context.model.save(following))
         yield from context.ledger.read_meter(record.round)

@@ -29,11 +29,11 @@ class Pace:
     def expect(self, first: int, openings: Sequence[float]) -> None:
         """A mode's own guess of when the rounds from `first` on will open."""
 
-    def drain(self, port: Port) -> Coroutine[None]:
+    def wait_for_messages(self, port: Port) -> Coroutine[None]:
         """In a replay, waits until no message is under way. Only then can a device be taken out of its cohort."""
         yield from nothing()
 
-    def settle(self, port: Port) -> Coroutine[None]:
+    def wait_before_commit(self, port: Port) -> Coroutine[None]:
         """Waits for whatever must end before the open round is committed."""
         yield from nothing()
 
@@ -58,7 +58,7 @@ class FixedPace(Pace):
 
 
 @dataclass
-class FreePace(Pace):
+class BackToBackPace(Pace):
     """Each round opens as soon as the last has closed. Devices wake early rather than late."""
 
     _recent_s: deque[float] = field(default_factory=lambda: deque(maxlen=8))

@@ -15,7 +15,7 @@ from lowtide_core.learning.workloads.interface import Metrics
 from lowtide_core.protocol.records import finite
 
 _LONGEST_NAME = 200
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def unique_name(name: str, taken: Container[str]) -> str:
@@ -133,4 +133,4 @@ def printable_name(name: str) -> str:
 
 
 def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(f"'{name}'" for name in itertools.islice(names, _MOST_LISTED))[:1500]
+    return ", ".join(f"'{name}'" for name in itertools.islice(names, _MAX_LISTED))[:1500]

@@ -61,7 +61,7 @@ class Selector:
             yield from self.wait_for_estimates()
             if self._resolved.mode.selects:
                 yield from self._probe(budget)
-                yield from self._pace.drain(self._machine.port)
+                yield from self._pace.wait_for_messages(self._machine.port)
             if progress.ended:
                 return None
             selected, state = (yield from self._choose()) if self._resolved.mode.selects else ((), {})
@@ -204,7 +204,7 @@ class Selector:
         """Ends the run instead, if the budget leaves no room for the probes and the cheapest round after them."""
         strategy, progress = self._resolved.strategy, self._progress
         if strategy.probes:
-            yield from self._pace.drain(self._machine.port)
+            yield from self._pace.wait_for_messages(self._machine.port)
         if not (strategy.probes and (fleet := self._planner.view()).available):
             return
         if candidates := tuple(map(int, strategy.candidates(fleet))):

@@ -8,7 +8,7 @@ from lowtide_coordinator.selection.base import FleetView, Strategy
 from lowtide_coordinator.selection.support.sampling import draw_weighted
 
 # The defaults of Oort's own code.
-_EXPLORATION, _DECAY, _LEAST_EXPLORATION = 0.9, 0.95, 0.2
+_EXPLORATION, _DECAY, _MIN_EXPLORATION = 0.9, 0.95, 0.2
 _PACER_ROUNDS, _PACER_STEP, _FIRST_PERCENTILE = 20, 5, 10
 _CLIP_QUANTILE = 0.98
 _CUT = 0.7
@@ -29,7 +29,7 @@ class Oort(Strategy):
         utilities, limit_s = self.utilities(fleet), preferred_seconds(fleet)
         tried = scores(fleet, utilities, limit_s)
         untried = {d: fleet.devices[d].samples * _penalty(fleet, d, limit_s) for d in utilities if d not in tried}
-        exploration = max(_EXPLORATION * _DECAY ** (fleet.round + 1), _LEAST_EXPLORATION) if untried else 0.0
+        exploration = max(_EXPLORATION * _DECAY ** (fleet.round + 1), _MIN_EXPLORATION) if untried else 0.0
 
         chosen = _exploit(fleet, tried, math.floor(fleet.per_round * (1 - exploration)))
         fleet.memory["exploited"] = list(chosen)

@@ -9,8 +9,8 @@ from lowtide_coordinator.selection.support.fairness import check_fairness, eligi
 from lowtide_coordinator.selection.support.solver import Floats, Problem, cheapest
 from lowtide_coordinator.selection.support.traffic import outlay_grams
 
-_MOST_ROUNDS = 128  # planned one by one; turns for any further ones are only set aside
-_MOST_CHOICES = 120_000  # devices times rounds, which keeps one solution to a second or two
+_MAX_ROUNDS = 128  # planned one by one; turns for any further ones are only set aside
+_MAX_CHOICES = 120_000  # devices times rounds, which keeps one solution to a second or two
 _TOLERANCE = 1e-4
 _DRIFT = 0.01  # of the fleet's estimates, from those that were planned on
 _EMPTY = -1.0
@@ -29,7 +29,7 @@ class Planned(Strategy):
         return []  # its warning is of the short rounds that a plan avoids
 
     def lookahead(self, settings: Selection, rounds: int) -> int:
-        return min(rounds, _MOST_ROUNDS) - 1
+        return min(rounds, _MAX_ROUNDS) - 1
 
     def select(self, fleet: FleetView) -> list[int]:
         if fleet.new_forecast or not _plan_holds(fleet):
@@ -58,7 +58,7 @@ def _plan_holds(fleet: FleetView) -> bool:
 
 def _make_plan(fleet: FleetView) -> None:
     left = fleet.rounds - fleet.round
-    rounds = min(left, _MOST_ROUNDS, max(3, _MOST_CHOICES // fleet.size))
+    rounds = min(left, _MAX_ROUNDS, max(3, _MAX_CHOICES // fleet.size))
     rounds -= (left - rounds) % 2  # an even number of later rounds can always be filled
     later = left - rounds
     estimates = _estimates(fleet, rounds)

@@ -19,7 +19,7 @@ from lowtide_coordinator.privacy.secure_checks import secure_aggregation_notes
 from lowtide_coordinator.storage.record import FORMAT, Description, Record
 from lowtide_coordinator.storage.store import Store
 from lowtide_core import __version__, hub
-from lowtide_core.accounting.cost import OwnWork
+from lowtide_core.accounting.cost import CustomWork
 from lowtide_core.accounting.units import HOUR_S
 from lowtide_core.file_ref import named_files
 from lowtide_core.files import read_bytes
@@ -40,7 +40,7 @@ _FREE_KEYS = (
     "config",
     "node_config",
 )  # tables in which an added key is a difference
-_MOST_GRID_VALUES = 10_000
+_MAX_GRID_VALUES = 10_000
 APP_CODE = "app's code"  # the name of that hash
 
 
@@ -145,7 +145,7 @@ def _notes(resolved: ResolvedExperiment) -> Iterator[str]:
         yield resolved.strategy.caveat
 
 
-def _work_notes(work: OwnWork, resolved: ResolvedExperiment) -> Iterator[str]:
+def _work_notes(work: CustomWork, resolved: ResolvedExperiment) -> Iterator[str]:
     if recorded := [profile.name for profile in resolved.profiles if profile.has(work)]:
         yield f"The workload's energy comes from a recording of it in the profile(s) {', '.join(recorded)}."
     if work.origin == "unknown":
@@ -159,8 +159,8 @@ def _work_notes(work: OwnWork, resolved: ResolvedExperiment) -> Iterator[str]:
         )
 
 
-def stored_work(record: Record) -> OwnWork | None:
-    return OwnWork(**json.loads(text)) if (text := record.value("work")) else None
+def stored_work(record: Record) -> CustomWork | None:
+    return CustomWork(**json.loads(text)) if (text := record.value("work")) else None
 
 
 def with_stored_work(resolved: ResolvedExperiment, store: Store) -> ResolvedExperiment:
@@ -178,7 +178,7 @@ def with_stored_work(resolved: ResolvedExperiment, store: Store) -> ResolvedExpe
 def grid_hours(resolved: ResolvedExperiment) -> str:
     """Each grid over the run's span, as JSON, so that a report needs no trace. Services forbid passing theirs on."""
     start, end = resolved.config.clock.interval(0, resolved.config.rounds)
-    step_s = HOUR_S * math.ceil((end - start) / HOUR_S / _MOST_GRID_VALUES)
+    step_s = HOUR_S * math.ceil((end - start) / HOUR_S / _MAX_GRID_VALUES)
     spans = [(at, min(at + step_s, end)) for at in np.arange(start, end, step_s).tolist()]
     grids = [signal for signal in resolved.signals.values() if signal.info.origin != "service"]
     values = {signal.info.label: [round(signal.actual(*span), 1) for span in spans] for signal in grids}

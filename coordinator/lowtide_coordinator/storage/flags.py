@@ -31,8 +31,8 @@ FLAGS = {
     "no-quorum": "had no quorum, and left the model as it was",
     UNSCORED: "has yet to be scored on the test set, which the replay does as it goes on",
 }
-_MOST_LISTED = 5
-MOST_NAMED = 20  # devices under one flag of one round, so that a record does not grow with the fleet
+_MAX_LISTED = 5
+MAX_NAMED = 20  # devices under one flag of one round, so that a record does not grow with the fleet
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,4 @@ class DeviceProblem:
 
 def first_few(names: Iterable[str], count: int) -> str:
     """Lists the first of `count` devices in a sentence, and counts the rest."""
-    return ", ".join(itertools.islice(names, _MOST_LISTED)) + f" and {count - _MOST_LISTED} more" * (
-        count > _MOST_LISTED
-    )
+    return ", ".join(itertools.islice(names, _MAX_LISTED)) + f" and {count - _MAX_LISTED} more" * (count > _MAX_LISTED)

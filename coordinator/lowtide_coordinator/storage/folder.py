@@ -151,7 +151,7 @@ class RunFolder:
         workload = self.resolved.workload
         self.store.set_value("workload", records.pack((workload.config, workload.spec)))
         if not workload.config.data.is_built_in:  # with the scaling of its columns, and its classes' names
-            _write_json(self.path / "data.json", workload.config.data.public())
+            _write_json(self.path / "data.json", workload.config.data.for_devices())
         if is_object_reference(workload.config.model.name):
             (self.path / FOLDER).mkdir(exist_ok=True)
             shutil.copy(stored_file(workload.config.model.name), self.path / FOLDER)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from lowtide_coordinator.devices.record import DeviceRecord
 from lowtide_coordinator.selection.base import StrategyState
 from lowtide_coordinator.storage.arrivals import Arrival
-from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
+from lowtide_coordinator.storage.flags import MAX_NAMED, DeviceProblem
 from lowtide_core.accounting.ledger import Entry
 
 # What a round's scores were taken on: "devices" is the data that they hold out, and "personal" the same with each
@@ -82,7 +82,7 @@ class Progress:
     def add_problem(self, problem: DeviceProblem) -> bool:
         """False if the round has it already, or has as many under its flag as are named."""
         alike = [known.device for known in self.problems if known.flag == problem.flag]
-        if added := problem.device not in alike and len(alike) < MOST_NAMED:
+        if added := problem.device not in alike and len(alike) < MAX_NAMED:
             self.problems, self.unsaved = (*self.problems, problem), True
         return added
 

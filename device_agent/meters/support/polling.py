@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Self
 
 from device_agent.meters.base import Energy, Meter, Unreadable
-from device_agent.meters.support.window import MOST_JOULES
+from device_agent.meters.support.window import MAX_JOULES
 
 Sample = tuple[float, float]  # an instant, and the watts then
 
@@ -71,7 +71,7 @@ class Readout:
     counters_joules: tuple[float, ...] = ()
 
     def checked(self) -> Self:
-        if not all(0 <= figure < MOST_JOULES for figure in (self.watts or 0, *self.counters_joules)):
+        if not all(0 <= figure < MAX_JOULES for figure in (self.watts or 0, *self.counters_joules)):
             raise Unreadable("The meter gave an impossible figure.")
         return self
 

@@ -12,11 +12,11 @@ from lowtide_core.limits import MAX_TEXT
 from lowtide_core.mqtt.suspender import boot_clock
 
 SUSPENDED_S = 1.0
-MOST_JOULES = 1e12
+MAX_JOULES = 1e12
 TOO_SHORT = "too short for"  # in the note of such a cost
 
 
-class Window:
+class Measurement:
     """One measurement, which starts at once. The caller holds the meter's lock. A failure is a cost without joules."""
 
     def __init__(self, meter: Meter) -> None:
@@ -47,7 +47,7 @@ class Window:
             return replace(unknown, note=reason_of(self._failure))
         try:
             energy = meter.stop(self._began, self._began + seconds)
-            if not 0 <= energy.joules < MOST_JOULES:
+            if not 0 <= energy.joules < MAX_JOULES:
                 raise Unreadable(f"The meter read {energy.joules} J.")
         except Exception as error:
             return replace(unknown, note=self._flaw(seconds) or reason_of(error))
@@ -78,7 +78,7 @@ def measure(meter: Meter, work: Callable[[], object], *, at_least_s: float | Non
     while not turn.take():
         time.sleep(RETRY_S)
     try:
-        window, calls = Window(meter), 0
+        window, calls = Measurement(meter), 0
         try:
             while calls == 0 or (window.seconds < wanted_s and not window.failed):
                 calls += 1

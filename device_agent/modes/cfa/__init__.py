@@ -92,7 +92,7 @@ class ConsensusDevice(DeviceMode):
         return self.context.learner.start(self.context.workload.initial(self.context.workload_context(0)))
 
     def _send_served_model(self, round: int) -> Coroutine[TaskOutput]:
-        served, codec = (yield from self.context.load_state(round + 1))["served"], self.context.codec.exact
+        served, codec = (yield from self.context.load_state(round + 1))["served"], self.context.codec.uncompressed
         payload = yield from compute(lambda: Payload.of(codec.pack_model(served or self._initial(), 0)))
         return TaskOutput(self.context.weight, payload=payload)
 

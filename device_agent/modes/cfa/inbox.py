@@ -10,7 +10,7 @@ from lowtide_core.runtime.calls import Declined
 from lowtide_core.runtime.coroutines import Condition, Coroutine, compute, wait_until
 
 SUBJECT = "model"  # of the call that brings one
-_MOST_PER_SENDER = 2
+_MAX_PER_SENDER = 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Inbox:
             raise Declined("that is not a model of this run")
         self.discard(before=max(context.run.round, state.mixed + 1))
         # A sender that has run ahead waits here.
-        yield from wait_until(self._changed, lambda: sum(m.sender == sender for m in state.inbox) < _MOST_PER_SENDER)
+        yield from wait_until(self._changed, lambda: sum(m.sender == sender for m in state.inbox) < _MAX_PER_SENDER)
         if model.round <= state.mixed or model in state.inbox:
             return
         blob = yield from body

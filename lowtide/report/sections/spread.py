@@ -12,7 +12,7 @@ from lowtide.report.study import Panel, Study
 from lowtide_coordinator.storage.summary.scores import DeviceSpread, Score
 
 _TITLE = "Across the devices"
-_MOST_NAMED = 16
+_MAX_NAMED = 16
 
 
 def section(study: Study) -> Section:
@@ -21,7 +21,7 @@ def section(study: Study) -> Section:
     summary = study.runs[0].summary
     if (spread := summary.spread) is None:
         return Section(_TITLE)
-    heading, named = formats.capitalised(summary.score.short), len(spread.devices) <= _MOST_NAMED
+    heading, named = formats.capitalised(summary.score.short), len(spread.devices) <= _MAX_NAMED
     plot = Plot(
         "score-by-device",
         f"{heading} by device",
@@ -40,9 +40,9 @@ def _draw_devices(spread: DeviceSpread, score: Score, figure: Figure) -> None:
     axes = figure.subplots()
     devices = spread.devices[::-1] if score.goal == "min" else spread.devices
     rows = style.thinned(len(devices))
-    axes.scatter([devices[row].value for row in rows], rows, s=16 if len(devices) <= _MOST_NAMED else 6)
+    axes.scatter([devices[row].value for row in rows], rows, s=16 if len(devices) <= _MAX_NAMED else 6)
     axes.axvline(spread.median, color=style.INK, linewidth=0.6, linestyle=":")
-    named = range(len(devices)) if len(devices) <= _MOST_NAMED else (0, len(devices) // 2, len(devices) - 1)
+    named = range(len(devices)) if len(devices) <= _MAX_NAMED else (0, len(devices) // 2, len(devices) - 1)
     axes.set_yticks(named, [style.shortened(devices[row].device or "private", 26) for row in named])
     axes.invert_yaxis()
     axes.tick_params(axis="y", length=0)

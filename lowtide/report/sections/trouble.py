@@ -3,7 +3,7 @@
 from lowtide import formats, wording
 from lowtide.report.section import Cell, Column, ReportTable, Section
 from lowtide.report.study import Study
-from lowtide_coordinator.storage.flags import MOST_NAMED
+from lowtide_coordinator.storage.flags import MAX_NAMED
 from lowtide_coordinator.storage.summary.trouble import Problem
 
 
@@ -24,7 +24,7 @@ def section(study: Study) -> Section:
         Column("effect", "Each of those rounds"),
         Column("flag", "Flag in rounds.csv"),
     ]
-    caption = f"A round records up to {MOST_NAMED} devices under each flag."
+    caption = f"A round records up to {MAX_NAMED} devices under each flag."
     table = ReportTable("trouble", "Devices and causes", columns, rows, caption, labels=len(labels))
     return Section("Trouble", tables=[table] if rows else [])
 

@@ -9,7 +9,7 @@ from lowtide_core.compression.codecs._bits import pack_codes, packed_size, parse
 from lowtide_core.compression.codecs.base import Codec, Vector
 
 _BLOCK = 256
-_LEAST_BITS = 3  # with fewer, the error can outweigh the values, and error feedback would diverge
+_MIN_BITS = 3  # with fewer, the error can outweigh the values, and error feedback would diverge
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Blocks(Codec):
 
     @classmethod
     def parse(cls, argument: str) -> Self:
-        return cls(parse_bits(argument, _LEAST_BITS))
+        return cls(parse_bits(argument, _MIN_BITS))
 
     @property
     def coarse(self) -> bool:

@@ -25,7 +25,7 @@ SERVER_NODE_ID = 1  # Flower's
 LONGEST_TEXT = 1_500
 
 _LENGTH = struct.Struct("<I")
-_MOST_HEADER_BYTES, _MOST_BLOB_BYTES = 256 << 20, 2 << 30
+_MAX_HEADER_BYTES, _MAX_BLOB_BYTES = 256 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Channel:
     def receive(self) -> tuple[dict[str, Any], list[bytes]]:
         """Raises EOFError once the other side has gone, and ValueError if what came is not a frame."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size, _LENGTH.size))
-        header, sizes = json.loads(self._read(length, _MOST_HEADER_BYTES))
-        return header, [self._read(size, _MOST_BLOB_BYTES) for size in sizes]
+        header, sizes = json.loads(self._read(length, _MAX_HEADER_BYTES))
+        return header, [self._read(size, _MAX_BLOB_BYTES) for size in sizes]
 
     def _read(self, size: int, limit: int) -> bytes:
         if not 0 <= size <= limit:

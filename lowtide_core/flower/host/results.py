@@ -15,7 +15,7 @@ from flwr.server import History, LegacyContext, Server
 from .channel import CLIENTS, INITIAL, SERVER, TRAINING
 
 _WEIGHT = "num-examples"
-_MOST_METRICS = 1_000
+_MAX_METRICS = 1_000
 _OF_REPLIES = {"train": TRAINING, "evaluate": CLIENTS}
 
 
@@ -54,7 +54,7 @@ class Results:
             found[key] = sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
         self._replies.clear()
         numbers = [(*key, number) for key, value in found.items() if (number := _number(value)) is not None]
-        return [(source, str(name)[:200], n if abs(n) < 1e99 else None) for source, name, n in numbers[:_MOST_METRICS]]
+        return [(source, str(name)[:200], n if abs(n) < 1e99 else None) for source, name, n in numbers[:_MAX_METRICS]]
 
     def model(self) -> dict[str, bytes]:
         """The latest strategy's arrays as Flower holds them, which is usually in NumPy's format."""

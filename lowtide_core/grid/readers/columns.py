@@ -30,7 +30,7 @@ _HAS_DIGIT = re.compile(r"\d")
 _FORECAST = re.compile(r"\b(forecast|predict)\w*")
 _MARGINAL = re.compile(r"\b(marginal|moer)\b")
 _WATTTIME = re.compile(r"\b([am]oer|point time)\b")
-_MOST_POUNDS_PER_KWH = 4.0  # above any power station's
+_MAX_POUNDS_PER_KWH = 4.0  # above any power station's
 _NEAR_ZERO_GRAMS_PER_KWH = 50.0  # a grid that really dips below 0 also has values below this
 _BASES: dict[Basis, re.Pattern[str]] = {
     "direct": re.compile(r"\bdirect\b"),
@@ -190,7 +190,7 @@ def _series(sheet: Sheet, keys: list[str], column: int, main: int) -> Series:
     )
     series = sheet.series(column, label, factor or 1.0, PLAUSIBLE_GRAMS_PER_KWH)
     require(
-        settled or series.values.max() >= _MOST_POUNDS_PER_KWH or not (series.values % 1).any(),
+        settled or series.values.max() >= _MAX_POUNDS_PER_KWH or not (series.values % 1).any(),
         f"{unstated}, and its values look like kg/kWh or lb/kWh. Add #unit=kg/kWh, #unit=lb/kWh or #unit=g/kWh to "
         "the file's name.",
     )

@@ -19,7 +19,7 @@ from lowtide_core.grid.spec import SignalSpec
 from lowtide_core.spreadsheets.names import spaced, words
 from lowtide_core.spreadsheets.text import read_text
 
-_MOST_WATTS = 1e15  # far above the world's generation
+_MAX_WATTS = 1e15  # far above the world's generation
 _SUNLIGHT = re.compile(r"\b(ghi|dni|dhi|gti|poa|m2|irradia\w+|radiation|insolation)\b")
 _NOT_PRODUCTION = re.compile(r"\b(consum\w+|load|demand|usage|import\w*|capacity|installed|verbrauch)\b")
 _COUNTER = re.compile(r"\b(ac)?cumul\w*|\b(lifetime|counter|reading|today|to date|so far|zählerstand)\b")
@@ -66,7 +66,7 @@ def _watts(sheet: Sheet) -> Series:
             f"The unit '{unit.text}' of '{sheet.name(column)}' in {file} may mean milli or mega. "
             f"Add #unit=mW{'h' * unit.is_energy} or #unit=MW{'h' * unit.is_energy} to the file's name."
         )
-    series = sheet.series(column, file, factor, (-_MOST_WATTS, _MOST_WATTS))
+    series = sheet.series(column, file, factor, (-_MAX_WATTS, _MAX_WATTS))
     if not unit.is_energy:
         return series
     require(

@@ -11,7 +11,7 @@ from lowtide_core.protocol.arrays import Tensors
 
 PENALTY = "penalty"  # in the state: that of the latest solution
 _COUNT = "count"
-_SHARPNESS, _LEAST_UNEXPLAINED = 2.5, 0.05  # chosen for the least cross-entropy on validation data
+_SHARPNESS, _MIN_UNEXPLAINED = 2.5, 0.05  # chosen for the least cross-entropy on validation data
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ClosedForm(Algorithm):
         solution = ridge.solve({name: state[name] / count for name in names}, count, self.penalty)
         state[PENALTY] = np.array([solution.penalty])
         # Fitted to labels of 0 and 1, class scores are too close together for logits. Scaling changes no prediction.
-        scale = 1.0 if ridge.SQUARES in names else _SHARPNESS / max(solution.unexplained, _LEAST_UNEXPLAINED)
+        scale = 1.0 if ridge.SQUARES in names else _SHARPNESS / max(solution.unexplained, _MIN_UNEXPLAINED)
         solved = {name: solution.weight if model[name].ndim == 2 else solution.bias for name in context.parameters}
         return model | {name: (scale * values).astype(model[name].dtype) for name, values in solved.items()}
 

@@ -21,7 +21,7 @@ from lowtide_core.plugins import call_with
 from lowtide_core.protocol.arrays import Tensors, pack_arrays
 from lowtide_core.settings import parse_table
 
-_MOST_HELD_BYTES = 512 << 20  # of a round's updates, for a user's algorithm
+_MAX_HELD_BYTES = 512 << 20  # of a round's updates, for a user's algorithm
 _load = functools.cache(ALGORITHMS.load)  # so that a file that is edited during a run has no effect
 
 
@@ -98,13 +98,13 @@ class ResolvedAlgorithm:
     def is_built_in(self) -> bool:
         return self.settings.name in ALGORITHMS.built_in()
 
-    def public(self) -> Self:
+    def for_devices(self) -> Self:
         """As it is sent to devices: with no name that could load code, and no more than they need."""
         if not self.acts_on_devices:
             return replace(self, settings=AlgorithmSettings())
         return self if self.is_built_in else replace(self, settings=replace(self.settings, name=CUSTOM))
 
-    def with_own_file(self, own: str | None) -> Self:
+    def with_local_file(self, own: str | None) -> Self:
         if self.is_built_in:
             return self
         require(own, "The run has an algorithm of its own. Start the agent with --algorithm FILE.py:NAME.")
@@ -223,7 +223,7 @@ def _is_sum_only(kind: type[Algorithm]) -> bool:
 
 def _editable(updates: Sequence[Update], model: Tensors) -> Sequence[Update]:
     """Users' code may change updates, as by clipping. If they are too large to hold, any change raises an error."""
-    if len(updates) * sum(tensor.nbytes for tensor in model.values()) <= _MOST_HELD_BYTES:
+    if len(updates) * sum(tensor.nbytes for tensor in model.values()) <= _MAX_HELD_BYTES:
         return [copy.deepcopy(update) for update in updates]
 
     def read_only(index: int) -> Update:

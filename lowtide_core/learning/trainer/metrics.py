@@ -19,7 +19,7 @@ from lowtide_core.processes.watchdog import made_progress
 _PENDING_BATCHES, _PENDING_VALUES = 256, 1 << 22
 # A small array that outlives its batch splits the heap, so that glibc cannot reuse that batch's activations.
 _UNJOINED_BATCHES = 8
-_MOST_LOG_PERPLEXITY = 200  # beyond this it could not be recorded
+_MAX_LOG_PERPLEXITY = 200  # beyond this it could not be recorded
 
 # What scoring a batch gives, by these names. All but the losses are there only if a metric needs them.
 Scored: TypeAlias = Mapping[str, Array]
@@ -162,7 +162,7 @@ class RunningMetrics:
             return loss
         if metric == "perplexity":
             mean = sum(self._cross_entropies) / count if self._cross_entropies else loss
-            return math.exp(min(mean, _MOST_LOG_PERPLEXITY))
+            return math.exp(min(mean, _MAX_LOG_PERPLEXITY))
         source = OUTPUTS if own_name(metric) and self._task == "classification" else PREDICTED
         found, targets = np.concatenate(self._kept[source]), np.concatenate(self._kept[TARGETS])
         if own_name(metric):

@@ -47,7 +47,7 @@ class ResolvedWorkload(Workload):
     computes_elsewhere: ClassVar[bool] = False  # in processes of its own, so that threads can run devices side by side
 
     @property
-    def most_weight(self) -> float:
+    def max_weight(self) -> float:
         """That an honest update can have."""
         return self.spec.samples or self.config.data.samples_per_device or math.inf
 
@@ -110,7 +110,7 @@ class ResolvedWorkload(Workload):
 
     def work_size(self, samples: int) -> WorkSize:
         """How much one training on that many samples computes."""
-        config = self.config.public()
+        config = self.config.for_devices()
         training, spec = config.training, self.spec
         sizes = spec.macs, samples, training.epochs, training.batch_size
         size = WorkSize(config.data.datasets[0], config.model.name, *sizes, format_1_macs=spec.format_1_macs)

@@ -23,7 +23,7 @@ from lowtide_core.runtime.policy import RunPolicy
 
 _BATCH = 32  # in a forward pass
 _SUMMED_ROWS = 32 * _BATCH  # at a time, since each addition to the Gram matrix passes over all of it
-_MOST_FEATURES = 4096  # at which a device sends 34 MB, and holds ten times that
+_MAX_FEATURES = 4096  # at which a device sends 34 MB, and holds ten times that
 
 
 def head_size(spec: ModelSpec) -> tuple[int, int]:
@@ -120,8 +120,8 @@ class FixedFeatures(Supervised):
             require(scores.numel() == len(direct) and scores.flatten().double().allclose(direct.double()), NO_HEAD)
         require(self._classifies or head.out_features == self.spec.classes, NO_HEAD)
         require(
-            head.in_features <= _MOST_FEATURES,
-            f"The algorithm closed-form takes at most {_MOST_FEATURES} features, since a device sends half their "
+            head.in_features <= _MAX_FEATURES,
+            f"The algorithm closed-form takes at most {_MAX_FEATURES} features, since a device sends half their "
             f"square, and the model's last layer has {head.in_features}. Lower model.args.features, or choose a "
             "narrower model.",
         )

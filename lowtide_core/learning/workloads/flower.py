@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from lowtide_core.accounting.cost import OwnWork, WorkSize
+from lowtide_core.accounting.cost import CustomWork, WorkSize
 from lowtide_core.errors import require
 from lowtide_core.flower.app import App
 from lowtide_core.flower.client import Client
@@ -53,7 +53,7 @@ class FlowerWorkload(ResolvedWorkload):
         return NOMINAL_SAMPLES
 
     def work_size(self, samples: int) -> WorkSize:
-        return OwnWork(f"flower {self.spec.fingerprint[:12]}", "calibrated", NOMINAL_MACS).size(NOMINAL_SAMPLES)
+        return CustomWork(f"flower {self.spec.fingerprint[:12]}", "calibrated", NOMINAL_MACS).size(NOMINAL_SAMPLES)
 
     def warm_up(self) -> None:
         if self.client is not None:

@@ -66,7 +66,7 @@ class QLearning(TorchWorkload, CollectsData, PoolsData):
         return cls(config, spec_of(config, example.shape, actions, settings.steps, policy))
 
     def work_size(self, samples: int) -> WorkSize:
-        size, environment = super().work_size(samples), str(self.config.reinforcement.public().environment)
+        size, environment = super().work_size(samples), str(self.config.reinforcement.for_devices().environment)
         return replace(size, dataset=environment, forward_passes=float(size.epochs))  # the target network's
 
     def why_no_steps(self) -> str:

@@ -34,7 +34,7 @@ from lowtide_core.runtime.policy import RunPolicy
 
 _USUAL_BATCH = 256  # the most that is traced before a device has told the size of its data
 # Each part of an evaluation is sent the model, so it should compute far longer than that takes.
-_PART_MACS, _FEWEST_VALUES, _MOST_PARTS = 2000, 200_000, 8  # the first is for each value of the model
+_PART_MACS, _MIN_VALUES, _MAX_PARTS = 2000, 200_000, 8  # the first is for each value of the model
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Supervised(TorchWorkload, SendsPartitions, PoolsData, Splittable, ScoresIn
         if not examples or has_own_code or not (name in MODELS.built_in() or hub.is_pretrained(name)):
             return [functools.partial(self.evaluate, model, context)]
         values = sum(tensor.size for tensor in model.values())
-        count = min(_MOST_PARTS, math.ceil(len(examples) * self.spec.macs / (_PART_MACS * max(values, _FEWEST_VALUES))))
+        count = min(_MAX_PARTS, math.ceil(len(examples) * self.spec.macs / (_PART_MACS * max(values, _MIN_VALUES))))
         return [functools.partial(self._score_part, model, context.round, index, count) for index in range(count)]
 
     def merge_parts(self, results: Sequence[Any], context: Context) -> Metrics:

@@ -11,8 +11,8 @@ from lowtide_profiles.typical.time_zones import country_names, zone_of_time_zone
 _OTHER_NAMES = {"GB": ("UK", "United Kingdom", "England", "Scotland", "Wales"), "US": ("USA",), "AE": ("UAE",)}
 _OTHER_NAMES |= {"NL": ("Holland",), "TR": ("Türkiye",)}
 _OTHER_NAMES |= {"US-CAL-CISO": ("California",), "US-NY-NYIS": ("New York",), "US-TEX-ERCO": ("Texas", "ERCOT")}
-_MOST_SUGGESTIONS = 3
-_LEAST_LIKENESS = 0.7
+_MAX_SUGGESTIONS = 3
+_MIN_LIKENESS = 0.7
 
 
 def find_zones(text: str) -> list[str]:
@@ -32,10 +32,10 @@ def suggest_zones(text: str, others: Iterable[str] = ()) -> str:
     if (by_time_zone := zone_of_time_zone(text)) is not None:
         likeness[by_time_zone] = 1.0
     best = max(likeness.values())
-    nearest = [zone for zone, score in likeness.items() if score >= max(best - 0.02, _LEAST_LIKENESS)]
+    nearest = [zone for zone, score in likeness.items() if score >= max(best - 0.02, _MIN_LIKENESS)]
     nearest.sort(key=lambda zone: zone not in typical_zones())
     named = [f"'{zone}'" + (f" ({zone_names()[zone]})" if zone in zone_names() else "") for zone in nearest]
-    question = f"Did you mean {' or '.join(named[:_MOST_SUGGESTIONS])}? " if named else ""
+    question = f"Did you mean {' or '.join(named[:_MAX_SUGGESTIONS])}? " if named else ""
     return f"{question}`lowtide grid list NAME` finds a country or a region."
 
 

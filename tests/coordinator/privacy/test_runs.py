@@ -26,7 +26,10 @@ AT_NOISE_2 = [
 
 
 def with_workload(world, workload):
-    world.devices = {n: replace(d, shared=replace(d.shared, workload=workload)) for n, d in world.devices.items()}
+    world.devices = {
+        n: replace(d, simulated_learner=replace(d.simulated_learner, workload=workload))
+        for n, d in world.devices.items()
+    }
     return world
 
 

@@ -97,7 +97,7 @@ def test_it_fills_the_round_at_which_the_greedy_rule_is_stranded():
 
 @pytest.mark.parametrize(("devices", "rounds", "cap"), [(4, 31, 16), (6, 30, 10), (7, 29, 9), (9, 40, 30)])
 def test_a_run_longer_than_one_plan_has_no_short_round_even_at_full_capacity(monkeypatch, devices, rounds, cap):
-    monkeypatch.setattr(planned, "_MOST_ROUNDS", 7)
+    monkeypatch.setattr(planned, "_MAX_ROUNDS", 7)
     rng, settings = np.random.default_rng(devices), Selection(per_round=2, min_selections=2, max_selections=cap)
     grams = rng.random((devices, rounds)) + np.arange(devices)[:, None]
     assert is_fair(schedule(fleet_of(grams), settings), devices, settings)

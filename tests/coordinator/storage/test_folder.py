@@ -101,7 +101,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_no_round(tmp_path, monkeypatch, 
 
     with monkeypatch.context() as patch:
         patch.setattr(blobs, "write_atomically", fill_up)
-        patch.setattr("lowtide.simulation.held_results._MOST_BYTES", 0)  # as with a large model
+        patch.setattr("lowtide.simulation.held_results._MAX_BYTES", 0)  # as with a large model
         with pytest.raises(Failed, match="No space left on device"):
             run_tiny(tmp_path / "full")
     assert len(read_csv(tmp_path / "full" / "rounds.csv")) == 2

@@ -162,7 +162,7 @@ def test_a_phone_sleeps_through_a_run_misses_no_turn_and_its_ledger_has_the_time
     settings = {"clock.start": "wall", "clock.round": "2h", "fleet.grids": (360,), "fleet.profiles": ("pixel-5",)}
     world = simulation.World(phone.folder, "fa-d", "round-robin", settings=settings)
     clock = world.resolved.config.clock
-    monkeypatch.setattr(simulation, "FreePace", lambda: FixedPace(0, clock.round_s, clock.waking_s))
+    monkeypatch.setattr(simulation, "BackToBackPace", lambda: FixedPace(0, clock.round_s, clock.waking_s))
     world.devices = {name: replace(device, hours=DEVICE.hours) for name, device in world.devices.items()}
     began, allows = phone.now, frozenset() if private else frozenset({"details"})
     world.devices["device-0"], lock = start(phone, replace(world.devices["device-0"], allows=allows), runs=0)

@@ -21,12 +21,12 @@ def test_a_cached_bundle_that_was_changed_is_not_used(tmp_path):
 
 
 def test_the_bundles_that_were_used_longest_ago_make_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BUNDLES", 3)
+    monkeypatch.setattr(cache, "MAX_BUNDLES", 3)
     bundles = BundleCache(tmp_path)
     first, _, third = (add(bundles, b"%d" % n, n) for n in (1, 2, 3))
     bundles.get(first)
     fourth = add(bundles, b"4", 4)
     assert {path.name for path in tmp_path.iterdir()} == {first.hex(), third.hex(), fourth.hex()}
-    monkeypatch.setattr(cache, "MOST_BYTES", 1)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1)
     last = add(bundles, b"5", 5)
     assert [path.name for path in tmp_path.iterdir()] == [last.hex()]

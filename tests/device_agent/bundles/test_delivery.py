@@ -72,7 +72,8 @@ def test_consent_is_needed_in_both_the_join_file_and_the_enrolment(lab, settings
 
 def test_a_devices_own_copy_is_used_and_nothing_is_sent(lab, settings):
     lab.edits = {name: {"workload": settings["workload.name"]} for name in "ab"}
-    assert lab.run(settings).status == "finished"
+    assert (summary := lab.run(settings)).status == "finished"
+    assert "In place of the run's workload, a, b ran the device's own copy." in summary.notes
     assert not bodies(lab, "a")
     assert "a: Running this device's own code, and not the testbed's, for: workload." in lab.notices
 

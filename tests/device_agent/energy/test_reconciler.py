@@ -64,7 +64,7 @@ def test_loss_and_crashes_leave_no_joule_or_second_out_and_count_none_twice(tmp_
 
 
 def test_on_the_wall_clock_rest_is_recorded_hourly_with_its_times(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(0, 3 * 3600, 60))
+    monkeypatch.setattr("tests.support.simulation.BackToBackPace", lambda: FixedPace(0, 3 * 3600, 60))
     world = MeteredWorld(
         tmp_path, FA_D | {"clock.start": "wall", "clock.round": "3h", "rounds": 3, "fleet.window_hours": 24}
     )

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from device_agent.meters import NotPermitted, Place, Unsupported, Window, measure, open_meter
+from device_agent.meters import Measurement, NotPermitted, Place, Unsupported, measure, open_meter
 from device_agent.meters.support.phone import BatteryState, parse_devices
 from tests.support.stand_ins.meters import PHONE_JOULES, Clock, install_phone, manifest
 from tests.support.testbeds.lan import eventually
@@ -41,7 +41,7 @@ def test_a_hung_adb_gives_unknown_and_the_unplug_is_undone(phone, command):
 
 
 def test_the_unplug_is_undone_when_the_agent_is_killed(phone):
-    script = "from device_agent.meters import *; w = Window(open_meter('adb')); print(flush=True); input()"
+    script = "from device_agent.meters import *; w = Measurement(open_meter('adb')); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         agent.stdout.readline()
         was_faked = (phone / "faked").exists()
@@ -52,7 +52,7 @@ def test_the_unplug_is_undone_when_the_agent_is_killed(phone):
 
 def test_the_unplug_is_undone_at_the_next_start_after_a_power_cut(phone, tmp_path):
     meter = open_meter(ADB, Place(tmp_path / "home"))
-    Window(meter)
+    Measurement(meter)
     meter._unplug._guardian.kill()
     meter._unplug._guardian.communicate()
     assert (phone / "faked").exists()
@@ -62,7 +62,7 @@ def test_the_unplug_is_undone_at_the_next_start_after_a_power_cut(phone, tmp_pat
 
 def test_a_window_mostly_spent_on_the_charger_is_unknown(phone):
     clock = Clock()
-    window = Window(open_meter(ADB, Place(clock=clock)))
+    window = Measurement(open_meter(ADB, Place(clock=clock)))
     (phone / "replugged").touch()
     clock.now = 30
     assert window.close().note == "Android counted 1 s of 30 s: a cable came or went."

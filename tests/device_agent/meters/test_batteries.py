@@ -3,7 +3,7 @@ import json
 import psutil
 import pytest
 
-from device_agent.meters import Unreadable, Unsupported, Window, open_meter
+from device_agent.meters import Measurement, Unreadable, Unsupported, open_meter
 from device_agent.meters.power_supply import is_on_charger
 from device_agent.meters.support.battery import Gauge
 from device_agent.meters.termux import BatteryStatus
@@ -43,7 +43,7 @@ def test_a_battery_that_drains_on_a_weak_charger_is_not_the_load(tmp_path):
 def test_a_charger_attached_during_the_work_makes_it_unknown(tmp_path):
     meter = open_meter("power-supply,shortest_s=0", supplies(tmp_path, BAT0=battery(power_now=5_000_000)))
     meter.period_s = 0.001
-    window = Window(meter)
+    window = Measurement(meter)
     eventually(lambda: len(meter._samples) > 2)
     supplies(tmp_path, AC={"type": "Mains", "online": 1})
     eventually(lambda: not meter._poller._thread.is_alive())

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from device_agent.meters import NotPermitted, Place, Unreadable, Window, open_meter, plug
+from device_agent.meters import Measurement, NotPermitted, Place, Unreadable, open_meter, plug
 from device_agent.meters.plug import plug_joules
 from device_agent.meters.support.plug_reports import PlugReport, parse_report
 from lowtide_core.errors import Refused
@@ -124,7 +124,7 @@ class ZigbeePlug:
 def test_a_zigbee_plug_that_cannot_be_asked_is_measured_by_its_own_reports(monkeypatch, answers, requests):
     zigbee = ZigbeePlug(monkeypatch, answers=answers)
     meter = open_meter("plug,kind=zigbee2mqtt,topic=a,broker=127.0.0.1", Place(clock=zigbee.clock))
-    window = Window(meter)
+    window = Measurement(meter)
     zigbee.wait(meter.shortest_s, in_full=True)
     cost = window.close()
     assert cost.joules == 4 * cost.seconds > 0 and zigbee.requests in requests

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from device_agent.meters import Energy, MeterLock, Place, Unreadable, Window, measure
+from device_agent.meters import Energy, Measurement, MeterLock, Place, Unreadable, measure
 from device_agent.meters.support import window as _window
 from device_agent.meters.support.polling import integrate
 from tests.support.stand_ins.meters import Clock, SteadyMeter
@@ -47,13 +47,13 @@ def test_a_window_that_spans_a_suspend_is_unknown(meter, monkeypatch):
 @pytest.mark.parametrize("joules", [math.nan, math.inf, -1])
 def test_an_impossible_figure_is_unknown(meter, joules):
     meter.stop = lambda *_: Energy(joules)
-    assert Window(meter).close().joules is None
+    assert Measurement(meter).close().joules is None
 
 
 @pytest.mark.parametrize("method", ["start", "stop"])
 def test_whatever_a_meter_raises_becomes_the_reason(meter, method):
     setattr(meter, method, lambda *_: 1 / 0)
-    cost = Window(meter).close()
+    cost = Measurement(meter).close()
     assert (cost.joules, cost.note) == (None, "ZeroDivisionError: division by zero")
 
 

@@ -51,7 +51,7 @@ def test_the_rounds_move_with_a_clock_that_is_corrected_and_not_with_a_machine_t
 
 
 def test_devices_follow_a_clock_that_was_corrected(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(0, 3600, 120))
+    monkeypatch.setattr("tests.support.simulation.BackToBackPace", lambda: FixedPace(0, 3600, 120))
     world = World(tmp_path, settings=HOURLY).start()
     world.run(until=lambda: world.round == 3)
     start = world.resolved.config.clock.start
@@ -63,7 +63,7 @@ def test_devices_follow_a_clock_that_was_corrected(tmp_path, monkeypatch):
 
 
 def test_a_fleet_that_joins_after_the_first_round_is_over_still_trains_in_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.simulation.FreePace", lambda: FixedPace(0, 20, 2))
+    monkeypatch.setattr("tests.support.simulation.BackToBackPace", lambda: FixedPace(0, 20, 2))
     world = World(tmp_path, settings=HOURLY | {"clock.round": "20s"}).start(COORDINATOR)
     world.bus.at(38, lambda: world.start(*world.devices))
     assert [(record.merged, record.flags) for record in world.run().store.rounds()] == [(2, ())] * 8

@@ -10,7 +10,7 @@ from device_agent.meters import CountingMeter, Energy, Place, Unreadable
 from lowtide.runner.server_meter import open_server_meter
 from lowtide_coordinator.aggregation.global_model import GlobalModel
 from lowtide_coordinator.config.resolved import prepare
-from lowtide_coordinator.rounds.pace import FreePace
+from lowtide_coordinator.rounds.pace import BackToBackPace
 from lowtide_coordinator.server import Coordinator
 from lowtide_core.errors import Refused
 from lowtide_core.runtime.policy import TESTBED
@@ -61,7 +61,7 @@ def metered_ledger(folder, words, monkeypatch, after_opening=lambda: None):
     world, before = World(folder, settings={"server.pue": 1.2}), Server.joules
     with open_server_meter(prepare(tiny({"server.meter": words}), TESTBED)) as meter:
         after_opening()
-        parts = world.resolved, world.store.progress(), [], list(world.devices), world.blobs, FreePace()
+        parts = world.resolved, world.store.progress(), [], list(world.devices), world.blobs, BackToBackPace()
         world.nodes["coordinator"] = world.bus.add(Coordinator(*parts, meter=meter), world.store.apply)
         world.start(*world.devices).run()
     rows = [

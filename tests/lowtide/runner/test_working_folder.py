@@ -39,8 +39,8 @@ def test_a_resumed_server_starts_afresh_and_no_earlier_file_is_lost(tmp_path, ca
 
 
 def test_what_is_too_much_to_copy_is_linked_and_stays_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_BYTES", 5)
-    monkeypatch.setattr(module, "_MOST_FILES", 8)
+    monkeypatch.setattr(module, "_MAX_BYTES", 5)
+    monkeypatch.setattr(module, "_MAX_FILES", 8)
     app = make(tmp_path / "app", own := {"large": "123456", "small": "1"} | {f"images/{n}": "" for n in range(9)})
     with working_folder(folder := tmp_path / "out", app, tmp_path / "aside"):
         assert {path.name for path in folder.iterdir() if path.is_symlink()} == {"large", "images"}

@@ -12,14 +12,13 @@ from pathlib import Path
 import pytest
 
 from lowtide.cli import app
-from lowtide.config.experiment_file import load_experiment
 from lowtide.monitoring.collector import Discovery
 from lowtide.monitoring.terminal import status_text
 from lowtide.runner.handle import Observer
 from lowtide.service import input_copies, submission
 from lowtide.service.queue import SERVE_LOCK, Job, queue_folder, read_jobs, read_queue
 from lowtide.service.runs import RunQueue
-from lowtide.testbed.coordinator import drive_on_testbed, run_on_testbed
+from lowtide.testbed.coordinator import run_on_testbed
 from lowtide.testbed.enrolment import enroll, revoke
 from lowtide.testbed.status import RunStatus, read_status
 from lowtide_core.errors import Refused
@@ -182,18 +181,11 @@ def test_submit_lists_the_files_that_are_sent_and_the_devices_that_would_refuse_
     assert read_jobs(testbed)[-1].request.consents == ("accept_code",)
 
 
-def test_submit_and_the_runs_notes_name_a_device_whose_own_copy_replaces_the_code(testbed, checked, tmp_path, capsys):
+def test_submit_names_a_device_whose_own_copy_replaces_the_code(testbed, checked, tmp_path, capsys):
     enroll(testbed, "b", tmp_path / "b.join", {"workload": "old.py:Old", "model": "net.py:Net"}, again=True)
     note = "The join file of b names its own workload, which runs there in place of this run's."
     command("submit", testbed.path, tmp_path / "home/mine.toml")
     assert [line for line in capsys.readouterr().err.splitlines() if "names its own" in line] == [note]
-
-    async def read_notes(handle, *_):
-        raise Refused(str(handle.folder.store.description().notes))
-
-    experiment = load_experiment(tmp_path / "home/mine.toml", {})
-    with pytest.raises(Refused, match=note):
-        drive_on_testbed(testbed, experiment, tmp_path / "out", ["a", "b"], None, read_notes, Observer())
 
 
 def test_a_run_that_uploads_data_takes_the_device_that_shares_it(testbed, checked, tmp_path):

@@ -101,6 +101,6 @@ def test_results_that_do_not_fit_in_memory_go_to_disk_and_give_the_same_model(tm
     monkeypatch.setattr(FolderBlobStore, "put", lambda *args, **how: written.append(args[1]) or put(*args, **how))
     whole = run_tiny(tmp_path / "memory", SMALL)
     assert not any(key.startswith("result") for key in written)
-    monkeypatch.setattr("lowtide.simulation.held_results._MOST_BYTES", 2 << 20)  # two of a round's four
+    monkeypatch.setattr("lowtide.simulation.held_results._MAX_BYTES", 2 << 20)  # two of a round's four
     assert run_tiny(tmp_path / "disk", SMALL).model_sha256 == whole.model_sha256
     assert sum(key.startswith("result") for key in written) == 2 * 4

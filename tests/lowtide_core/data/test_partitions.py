@@ -10,7 +10,7 @@ from lowtide_core.data.datasets import DataUnavailable
 from lowtide_core.data.location import DataLocation
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused
-from lowtide_core.learning.settings import OwnFiles, TaskConfig
+from lowtide_core.learning.settings import LocalFiles, TaskConfig
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import REPLAY, TESTBED
@@ -41,8 +41,8 @@ def score(workload):
 
 def device(workload, own=None):
     """As a real one learns of the run: over the wire."""
-    task_config = records.unpack(records.pack(workload.config.public()), TaskConfig)
-    return open_workload(task_config.with_own_files(OwnFiles(data=own and str(own))), workload.spec)
+    task_config = records.unpack(records.pack(workload.config.for_devices()), TaskConfig)
+    return open_workload(task_config.with_local_files(LocalFiles(data=own and str(own))), workload.spec)
 
 
 @pytest.fixture
@@ -188,8 +188,8 @@ def test_a_real_device_keeps_its_partition_and_lets_the_data_set_go(monkeypatch)
 @pytest.mark.parametrize("data", [Data("/secret/a.py:load", "/secret"), Data(stages=("mnist", "/secret/b.npz"))])
 def test_no_path_is_sent_and_none_from_the_network_is_opened(data):
     task_config = TaskConfig(0, 1, data)
-    assert b"secret" not in records.pack(task_config.public())
-    assert "secret" not in repr(task_config.with_own_files(OwnFiles()))
+    assert b"secret" not in records.pack(task_config.for_devices())
+    assert "secret" not in repr(task_config.with_local_files(LocalFiles()))
 
 
 def test_the_last_length_repeats_and_the_last_stage_lasts_to_the_end():

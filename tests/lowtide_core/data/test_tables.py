@@ -128,7 +128,7 @@ def test_devices_files_agree_on_columns_categories_and_scale(tmp_path):
 
 def test_a_device_scales_by_its_own_rows_where_the_coordinator_has_none(tmp_path):
     given = Data(partition="local", target=("y",), features=("a", "b"))
-    sent = infer_schema(given, 1, needs_device_files=False, as_images=True).public()
+    sent = infer_schema(given, 1, needs_device_files=False, as_images=True).for_devices()
     assert (sent.input_scale, sent.target_scale) == (None, None)
     file = save(tmp_path / "a.csv", "b,y,a\n5,100,2\n5,300,4")
     own = partitions.Partitions(replace(sent.read_from(str(file)), held_out=None), 1, 0, True).partition(0, 0)

@@ -18,7 +18,7 @@ from lowtide.simulation.bus import Bus
 from lowtide.testbed.code import with_code
 from lowtide.testbed.enrolment import enroll
 from lowtide_coordinator.config.resolved import prepare
-from lowtide_coordinator.rounds.pace import FreePace
+from lowtide_coordinator.rounds.pace import BackToBackPace
 from lowtide_core.errors import Failed
 from lowtide_core.runtime import events
 from lowtide_core.runtime.policy import TESTBED
@@ -64,7 +64,7 @@ class Lab:
 
         def drive(handle):
             bus = Bus(lambda name, text: self.notices.append(f"{name}: {text}"))
-            self.coordinator = handle.start(list(self.edits), FreePace())
+            self.coordinator = handle.start(list(self.edits), BackToBackPace())
             node, agents = bus.add(self.coordinator, handle.save), [self._add_agent(bus, name) for name in self.edits]
             try:
                 bus.run(lambda: node.stopped or stop())

@@ -11,7 +11,7 @@ from lowtide_coordinator.storage.description import describe
 from lowtide_core.learning.backends.choice import Backends
 from lowtide_core.learning.backends.memory import FreeMemory
 from lowtide_core.learning.backends.probe import Checked
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.protocol.messages import Request
 from lowtide_core.protocol.topics import COORDINATOR
 from lowtide_core.runtime.policy import REPLAY, TESTBED
@@ -23,7 +23,7 @@ def device(backend="auto", *, broken="", free=FreeMemory(), shares_versions=True
     def check(name):
         return Checked("", f"{name} dies here") if name == broken else Checked("1", "")
 
-    return {"backends": Backends(backend, shares_versions, check, lambda: free), "own": OwnFiles(**own)}
+    return {"backends": Backends(backend, shares_versions, check, lambda: free), "own": LocalFiles(**own)}
 
 
 @functools.cache
@@ -38,7 +38,7 @@ class RealDevices(simulation.World):
         resolved = prepare(replace(experiment, fleet=replace(experiment.fleet, devices=len(devices))), TESTBED)
         simulated = replace(resolved, policy=REPLAY, signals=open_signals(experiment.fleet.grids, None))
         fleet = zip(build_fleet(simulated), devices, strict=True)
-        real = [replace(each, policy=TESTBED, shared=None, **settings) for each, settings in fleet]
+        real = [replace(each, policy=TESTBED, simulated_learner=None, **settings) for each, settings in fleet]
         self.open(folder, resolved, describe(resolved), real)
 
     def joined(self):

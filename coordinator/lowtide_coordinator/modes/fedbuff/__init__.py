@@ -143,7 +143,7 @@ class FedBuff(DeepSleepAveraging):
             if not self._recovered:
                 yield from self._recover()
             yield from gather(dispatcher, self._specs, math.inf)
-            yield from self.context.pace.drain(self.context.machine.port)  # for the late ones
+            yield from self.context.pace.wait_for_messages(self.context.machine.port)  # for the late ones
         else:
             for index in self._specs:
                 dispatcher.cancel(index)

@@ -10,7 +10,7 @@ import numpy as np
 from lowtide_coordinator.modes.base import Round, ServerContext
 from lowtide_coordinator.modes.flower.requests import Answer, AppRequest
 from lowtide_coordinator.rounds.scoring import Scorekeeper, printable_name, unique_name
-from lowtide_coordinator.storage.flags import MOST_NAMED, DeviceProblem
+from lowtide_coordinator.storage.flags import MAX_NAMED, DeviceProblem
 from lowtide_coordinator.storage.progress import RoundRecord, ScoredOn
 from lowtide_core.flower.host.channel import CLIENTS, INITIAL, SERVER, TRAINING, is_training
 from lowtide_core.learning.scores import with_prefix
@@ -68,7 +68,7 @@ class RoundSummary:
                 context.devices[index].on_outcome(cause)
         wanted = 0 if context.resolved.strategy.needs_app else context.resolved.experiment.selection.per_round
         unused = dict.fromkeys(set(self.round.selected if wanted else ()) - set(participants), ("short", _UNUSED))
-        for index, (flag, cause) in itertools.islice(sorted((unused | self.problems).items()), MOST_NAMED):
+        for index, (flag, cause) in itertools.islice(sorted((unused | self.problems).items()), MAX_NAMED):
             problems.append(DeviceProblem(context.devices[index].name, flag, cause))
             if (index, cause) not in self.logged:
                 context.machine.notify(f"Round {self.round.number + 1}, {problems[-1].device}: {cause}")

@@ -160,7 +160,7 @@ class SplitLearning(DeepSleepAveraging):
         if math.isfinite(forecast := accountant.intensity.forecast(round)):
             metrics["server_grams_per_kwh"] = forecast
         waits = (self._costs.idle(cut, result.samples) for cut, result in zip(cuts, results, strict=True))
-        one_joule = accountant.work(round, "server", Cost(1.0, 0.0, "modelled", ""), self.context.ledger.instant)
+        one_joule = accountant.price_work(round, "server", Cost(1.0, 0.0, "modelled", ""), self.context.ledger.instant)
         if one_joule.grams is not None:
             metrics["grams_idle_server"] = one_joule.grams * math.fsum(wait.joules or 0.0 for wait in waits)
         return metrics

@@ -9,6 +9,7 @@ from typing import get_args
 
 from lowtide_coordinator.accounting.uncertainty import range_of, total_draws
 from lowtide_coordinator.devices.record import DeviceRecord
+from lowtide_coordinator.storage.flags import first_few
 from lowtide_coordinator.storage.progress import RoundRecord
 from lowtide_coordinator.storage.record import Description, OriginTotals, Record, Status
 from lowtide_coordinator.storage.summary.privacy import PrivacySpent, blur_notes
@@ -19,6 +20,7 @@ from lowtide_coordinator.storage.summary.waste import Waste
 from lowtide_coordinator.storage.wall import Wall, embodied_grams, wall_total
 from lowtide_core.accounting.coefficients import Accounting
 from lowtide_core.accounting.ledger import ASSUMED_POWER, COMMUNICATION, METER_FAILED, ON_SERVER_GRID, Activity
+from lowtide_core.bundles.parts import REPLACEABLE
 from lowtide_core.grid.signal import STALE
 from lowtide_core.learning.backends.software import Software
 from lowtide_core.limits import MAX_DEVICES
@@ -102,6 +104,9 @@ def summarise(record: Record) -> Summary:
     if any(origin.note.startswith(ON_SERVER_GRID) for origin in extra):
         notes.append(f"Devices that keep their details private have their traffic and rest priced {ON_SERVER_GRID}.")
     notes += [*_meter_notes(origins), *blur_notes(origins)]
+    for part in REPLACEABLE:
+        if owners := [device.name for device in devices if part in device.own_code]:
+            notes.append(f"In place of the run's {part}, {first_few(owners, len(owners))} ran the device's own copy.")
     named = record.fleet(devices) if size <= MAX_DEVICES else {d.name: d for d in devices if d.trainings}
     wall = wall_total(description, origins, devices, by_device, named) if physical else None
     (status, cause), score, last = record.status(), Score.of(description, rounds), last_values(rounds, progress)

@@ -23,10 +23,10 @@ from lowtide_core.learning.tensors import Behaviour, Outputs
 from lowtide_core.protocol.arrays import Tensors
 
 _SAMPLES, _COLUMNS = 5, 16
-_MOST_SCORES = 1 << 17  # of a sample; a language model has millions
+_MAX_SCORES = 1 << 17  # of a sample; a language model has millions
 _TRIALS = 3
 _NUDGE = 1e-4  # of each input: far more than processors differ by, and enough to upset a rounding to 16 bits
-_LEAST_TOLERANCE = 0.005
+_MIN_TOLERANCE = 0.005
 _MARGIN = 4  # times the most that a nudge, or other random draws, moved the outputs
 _FROZEN_TOLERANCE = 1e-4
 
@@ -37,7 +37,7 @@ def observe(clean: Callable[[], TorchModel]) -> Behaviour:
     layers, frozen = clean().digest(frozen_values=False), _frozen_sums(clean())
     for training in (False, True):
         first, *others = (_outputs(clean(), trial, training=training, nudged=trial > 0) for trial in range(1 + _TRIALS))
-        tolerance = max(_LEAST_TOLERANCE, _MARGIN * max(_distance(first, other) for other in others))
+        tolerance = max(_MIN_TOLERANCE, _MARGIN * max(_distance(first, other) for other in others))
         observed.append(Outputs(first.astype("<f4").tobytes(), tolerance) if tolerance < 1 else Outputs())
     return Behaviour(layers, frozen, *observed)
 
@@ -81,7 +81,7 @@ def _outputs(model: TorchModel, trial: int, *, training: bool, nudged: bool = Fa
     try:
         with seeds.seeding_globals(0), exclusive_torch(trial):  # Python and NumPy draw the same on every machine
             scores = model.scores(model.feed.tensors(inputs.get("", inputs))).reshape(_SAMPLES, -1)
-            values: NDArray[Any] = scores[:, -_MOST_SCORES:].double().cpu().numpy()
+            values: NDArray[Any] = scores[:, -_MAX_SCORES:].double().cpu().numpy()
     except Exception:  # a user's model may expect other inputs
         return np.zeros(0)
     finally:

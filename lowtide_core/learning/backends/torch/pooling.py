@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 _LANES = 16  # floats in the widest vector
-_FEWEST_VALUES, _FEWEST_PLANES = 1 << 15, 8  # below these, the detour costs more than it saves
+_MIN_VALUES, _MIN_PLANES = 1 << 15, 8  # below these, the detour costs more than it saves
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def install_quick_pooling() -> torch.library.Library:
 
 
 def _max_pool(images: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    is_large = images.ndim == 4 and images.numel() >= _FEWEST_VALUES and images.shape[:2].numel() >= _FEWEST_PLANES
+    is_large = images.ndim == 4 and images.numel() >= _MIN_VALUES and images.shape[:2].numel() >= _MIN_PLANES
     is_plain = is_large and images.dtype == torch.float32 and images.is_contiguous()
     if not is_plain or images.is_contiguous(memory_format=torch.channels_last):
         return stock_max_pool(images, *options)

@@ -35,7 +35,7 @@ from lowtide_core.protocol import records
 from lowtide_core.protocol.arrays import Tensors
 
 Named = dict[str, Tensor]
-_MOST_INPUTS, _MOST_MEASURED = 1 << 27, 1 << 24  # values in one batch, and that a user's metric takes at once
+_MAX_INPUTS, _MAX_MEASURED = 1 << 27, 1 << 24  # values in one batch, and that a user's metric takes at once
 
 
 @functools.lru_cache(maxsize=256)
@@ -74,13 +74,13 @@ class _Tracer:
             "forward": (max(batch, requests.VALUES_BATCH), self._forward),
             "features": (self._config.training.batch_size * self._config.head_only, self._features),
             "score": (batch * scored_at_once(batch * outputs), self._score),
-            "metric": (_MOST_MEASURED // (1 if self._loss.task == "tokens" else outputs), self._metric),
+            "metric": (_MAX_MEASURED // (1 if self._loss.task == "tokens" else outputs), self._metric),
             "head": (self._config.training.batch_size + 1, self._head),
             "q-step": (self._config.training.batch_size, self._q_step),
             "step": (self._config.training.batch_size + 1, self._step),
         }[kind]
         if kind not in ("score", "metric"):  # a batch may be set larger than any partition
-            most = min(most, max(2, _MOST_INPUTS // dimensions.input_values))
+            most = min(most, max(2, _MAX_INPUTS // dimensions.input_values))
         require(1 <= self._request.samples <= most, f"A {kind} graph is for 1 to {most} samples in this run.")
         return function()
 

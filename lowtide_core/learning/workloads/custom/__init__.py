@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from lowtide_core.accounting.cost import OwnWork, WorkSize
+from lowtide_core.accounting.cost import CustomWork, WorkSize
 from lowtide_core.errors import Refused, require
 from lowtide_core.learning import user_code
 from lowtide_core.learning.settings import TaskConfig
@@ -56,7 +56,7 @@ class CustomWorkload(ResolvedWorkload):
         built = cls(config, ModelSpec(()))
         model = built.initial(built.context(state=(begun := Tensors())))
         name, macs = built._instances.name, config.workload.macs
-        work = OwnWork(name, "given" if macs else "unknown", round(macs or 1))
+        work = CustomWork(name, "given" if macs else "unknown", round(macs or 1))
         built = replace(built, spec=replace(_spec_of(model, built.buffers(model)), work=work))
         ignored = list(ignored_settings(config, simulated=not policy.real_devices))
         for method in ("evaluate", "validate"):
@@ -92,12 +92,12 @@ class CustomWorkload(ResolvedWorkload):
         return self._tried(self.initial(self.context()), range(device_index, device_index + 1))
 
     @property
-    def work(self) -> OwnWork:
+    def work(self) -> CustomWork:
         assert self.spec.work is not None
         return self.spec.work
 
     @property
-    def most_weight(self) -> float:
+    def max_weight(self) -> float:
         """Its weights need not be counts of samples."""
         return math.inf
 
@@ -178,7 +178,7 @@ class CustomWorkload(ResolvedWorkload):
         try:
             trained = self._call("train", context, model)
         except user_code.UserCodeError as error:
-            if self.config.own_files and context.data is None:
+            if self.config.own_files and context.data is None and "None" in str(error):
                 raise Refused(f"{error} This agent has no --data, so context.data is None.") from error.__cause__
             raise
         update = checked_update(trained, model, self._instances)
@@ -228,7 +228,7 @@ class CustomWorkload(ResolvedWorkload):
         spec = replace(self.spec, work=self._work_of(trial, model))
         return replace(self, spec=spec, findings=replace(findings, warnings=tuple(_warnings(trial))))
 
-    def _work_of(self, trial: Trial, model: Tensors) -> OwnWork:
+    def _work_of(self, trial: Trial, model: Tensors) -> CustomWork:
         context = self.context(0, trial.context.device)
         samples = self.samples(context) or math.ceil(trial.update.weight)
         work = replace(self.work, samples=samples)

@@ -21,8 +21,8 @@ FOLDER = "calibrations"  # in the cache
 # The reference is SGD on the MLP that the shipped profiles were recorded with, in their batches.
 _WIDTHS, _BATCH, _STEPS = (784, 200, 200, 10), 10, 20
 _STEP_MACS = _BATCH * 439_600 + 199_210 + STEP_OVERHEAD_MACS
-_LEAST_STEP_S = 5e-5  # no processor is quicker, but a coarse clock may say so
-_LEAST_S, _MOST_REPEATS = 0.1, 5  # quick work is repeated, and its best time is taken
+_MIN_STEP_S = 5e-5  # no processor is quicker, but a coarse clock may say so
+_MIN_S, _MAX_REPEATS = 0.1, 5  # quick work is repeated, and its best time is taken
 
 
 def calibrated_macs(key: str, seconds_per_sample: Callable[[], float]) -> int:
@@ -45,21 +45,21 @@ class MachineSpeed:
     """Follows this machine's speed, since the same work takes up to twice the CPU time beside other work."""
 
     def __init__(self) -> None:
-        self._step_s: deque[float] = deque(maxlen=_MOST_REPEATS)
+        self._step_s: deque[float] = deque(maxlen=_MAX_REPEATS)
         self._due, self._lock = 0.0, threading.Lock()
 
     def macs_per_second(self) -> float:
         """Of CPU time, lately. Timing the reference again takes a hundredth of the time at most."""
         with self._lock:  # the limit on threads is the whole process's
-            while len(self._step_s) < _MOST_REPEATS or time.monotonic() >= self._due:
-                self._step_s.append(max(_reference_seconds() / _STEPS, _LEAST_STEP_S))
+            while len(self._step_s) < _MAX_REPEATS or time.monotonic() >= self._due:
+                self._step_s.append(max(_reference_seconds() / _STEPS, _MIN_STEP_S))
                 self._due = time.monotonic() + 100 * _STEPS * self._step_s[-1]
             return _STEP_MACS / median(self._step_s)
 
 
 def best_seconds(timed: Callable[[], float]) -> float:
     times = [timed()]
-    while sum(times) < _LEAST_S and len(times) < _MOST_REPEATS:
+    while sum(times) < _MIN_S and len(times) < _MAX_REPEATS:
         times.append(timed())
     return min(times) or sum(times) / len(times) or 1e-6  # on Windows the clock ticks only 64 times a second
 

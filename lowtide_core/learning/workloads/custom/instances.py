@@ -31,7 +31,7 @@ class Instances:
         source = _source_of(name, self.kind)
         arguments = json.dumps(settings.args, sort_keys=True, default=str).encode()
         digest = hashlib.sha256(source.replace(b"\r\n", b"\n") + arguments).hexdigest()
-        self.name = f"{self.kind.__name__[:80]}-{digest[:10]}"  # as in OwnWork
+        self.name = f"{self.kind.__name__[:80]}-{digest[:10]}"  # as in CustomWork
         self._snapshot: Snapshot | None = None
         self.copies = True  # otherwise the file is run and the class is called for each instance
 

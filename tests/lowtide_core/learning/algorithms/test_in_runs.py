@@ -165,7 +165,7 @@ CLIPPING = """
 def test_a_change_to_the_updates_holds_or_raises_where_they_are_too_large_to_keep(tmp_path, monkeypatch, statement):
     name = rule(tmp_path, CLIPPING.format(statement))
     assert w_of(replay(tmp_path, name, {}, 1)) == 7
-    monkeypatch.setattr(support, "_MOST_HELD_BYTES", 0)
+    monkeypatch.setattr(support, "_MAX_HELD_BYTES", 0)
     settings = {"workload.name": QUADRATIC, "workload.macs": 1, "algorithm.name": name}
     with pytest.raises(lowtide.Failed, match=r"read-only|does not support item assignment"):
         run_tiny(tmp_path / "large", settings)

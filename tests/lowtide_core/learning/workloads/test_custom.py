@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from lowtide.advise.question import Question, answer
 from lowtide_core.errors import Refused
-from lowtide_core.learning.settings import OwnFiles
+from lowtide_core.learning.settings import LocalFiles
 from lowtide_core.learning.workloads import open_workload
 from lowtide_core.learning.workloads.interface import Context
 from lowtide_core.processes import watchdog
@@ -154,7 +154,7 @@ def test_each_party_gets_its_own_entry_of_a_folder_and_otherwise_the_path(tmp_pa
 
 def on_device(resolved, **files):
     config = resolved.config
-    return open_workload(config.task_config.with_own_files(OwnFiles(**files)), config.model_spec).on_device(1)
+    return open_workload(config.task_config.with_local_files(LocalFiles(**files)), config.model_spec).on_device(1)
 
 
 def test_a_device_sizes_a_workload_that_the_coordinator_has_no_data_to_try(tmp_path):

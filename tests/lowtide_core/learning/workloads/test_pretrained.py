@@ -21,7 +21,7 @@ from lowtide_core.errors import Refused
 from lowtide_core.learning.backends.torch.pretrained.loading import build_pretrained
 from lowtide_core.learning.backends.torch.pretrained.lora import adapt
 from lowtide_core.learning.backends.torch.pretrained.module import computed_share
-from lowtide_core.learning.settings import Model, OwnFiles
+from lowtide_core.learning.settings import LocalFiles, Model
 from lowtide_core.runtime.policy import POLICIES
 from tests.support import run_tiny, tiny
 from tests.support.learning.pretrained import save_model
@@ -152,11 +152,11 @@ def test_a_live_run_equals_its_replay_and_loads_the_base_once(tmp_path, models, 
 def test_a_device_is_told_its_model_by_its_owner(tmp_path, models, topics):
     settings = settings_for(models["encoder"], topics, {"model.lora": {"r": 2}})
     coordinator = prepare(tiny(settings), POLICIES["testbed"]).workload
-    sent = coordinator.config.public()
+    sent = coordinator.config.for_devices()
     assert str(models["encoder"]) not in repr(sent)
 
     def device(model):
-        config = sent.with_own_files(OwnFiles(model=str(model), data=str(topics)))
+        config = sent.with_local_files(LocalFiles(model=str(model), data=str(topics)))
         return type(coordinator)(config, coordinator.spec)
 
     same = device(shutil.copytree(models["encoder"], tmp_path / "copy"))
@@ -168,17 +168,19 @@ def test_a_device_is_told_its_model_by_its_owner(tmp_path, models, topics):
 
 def test_a_device_does_not_read_its_text_with_another_tokenizer_than_the_runs(models, topics):
     more = {"data.tokenizer": f"hf:{models['decoder']}"}
-    sent = tiny(settings_for(models["encoder"], topics, more)).task_config.public()
-    own = OwnFiles(model=str(models["encoder"]))
+    sent = tiny(settings_for(models["encoder"], topics, more)).task_config.for_devices()
+    own = LocalFiles(model=str(models["encoder"]))
     with pytest.raises(Refused, match="--tokenizer"):
-        DataLocation(str(topics)).open(sent.with_own_files(own).data)
-    assert sent.with_own_files(replace(own, tokenizer="hf:theirs")).data.tokenizer == "hf:theirs"
+        DataLocation(str(topics)).open(sent.with_local_files(own).data)
+    assert sent.with_local_files(replace(own, tokenizer="hf:theirs")).data.tokenizer == "hf:theirs"
 
 
 def test_a_device_with_no_copy_of_a_pretrained_model_does_not_read_its_text_as_bytes(models, topics):
     coordinator = prepare(tiny(settings_for(models["encoder"], topics, {})), POLICIES["testbed"]).workload
     with pytest.raises(Refused, match="--tokenizer"):
-        DataLocation(str(topics)).open(coordinator.config.public().with_own_files(OwnFiles(), coordinator.spec).data)
+        DataLocation(str(topics)).open(
+            coordinator.config.for_devices().with_local_files(LocalFiles(), coordinator.spec).data
+        )
 
 
 def test_a_longer_max_length_adds_no_work_where_no_text_reaches_it(models, topics):

@@ -7,7 +7,7 @@ from lowtide.config.experiment_file import load_experiment
 from lowtide.runner.handle import Observer
 from lowtide.runner.runs import run_experiment
 from lowtide_core.errors import Refused
-from lowtide_core.learning.settings import Model, OwnFiles, Reinforcement, TaskConfig, Training
+from lowtide_core.learning.settings import LocalFiles, Model, Reinforcement, TaskConfig, Training
 from lowtide_core.learning.tensors import split_groups
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.protocol.arrays import pack_arrays, unpack_arrays
@@ -187,14 +187,14 @@ def test_an_unsound_upload_is_malformed(column, spoil):
 @pytest.mark.parametrize("name", ["/tmp/a.py:Env", "a.py", "some_module:Env-v0"])
 def test_a_name_from_the_network_that_could_load_code_is_not_used(name):
     with pytest.raises(Refused, match="--environment"):
-        TaskConfig(0, 1, reinforcement=Reinforcement(name)).with_own_files(OwnFiles())
+        TaskConfig(0, 1, reinforcement=Reinforcement(name)).with_local_files(LocalFiles())
 
 
 def test_a_device_with_another_environment_is_caught_before_it_trains(own):
     workload = learner(f"{own}:Corridor")
 
     def device(name):
-        return open_workload(workload.config.with_own_files(OwnFiles(environment=name)), workload.spec)
+        return open_workload(workload.config.with_local_files(LocalFiles(environment=name)), workload.spec)
 
     assert device(f"{own}:Corridor").prepare(0) == 20
     with pytest.raises(Refused, match="differs from the coordinator's"):

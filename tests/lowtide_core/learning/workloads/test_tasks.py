@@ -16,7 +16,7 @@ from lowtide_core.learning.backends.torch.behaviour import difference, observe
 from lowtide_core.learning.backends.torch.model import TorchModel, exclusive
 from lowtide_core.learning.backends.torch.trainer import ModuleNetwork
 from lowtide_core.learning.backends.torch.training.losses import Loss
-from lowtide_core.learning.settings import OwnFiles, TaskConfig, Training
+from lowtide_core.learning.settings import LocalFiles, TaskConfig, Training
 from lowtide_core.learning.trainer import batching, loops
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.learning.workloads.interface import Context
@@ -183,10 +183,10 @@ def test_a_regression_that_no_setting_announces_gets_its_own_default_rate(amount
 def test_a_device_takes_the_loss_from_its_own_file_and_needs_no_metric(amounts, own):
     settings = amounts | {"training.loss": f"{own}:absolute", "training.metrics": [f"{own}:worst"]}
     workload = build_workload(tiny(settings).task_config, TESTBED)
-    sent = workload.config.public()
+    sent = workload.config.for_devices()
     assert "own.py" not in repr(sent) and "worst" not in repr(sent)
-    assert "--model FILE.py, whose file defines absolute" in sent.with_own_files(OwnFiles()).why_no_code()
-    device = open_workload(sent.with_own_files(OwnFiles(model=str(own))), workload.spec)
+    assert "--model FILE.py, whose file defines absolute" in sent.with_local_files(LocalFiles()).why_no_code()
+    device = open_workload(sent.with_local_files(LocalFiles(model=str(own))), workload.spec)
     device = device.with_partition(workload.export_partition(0))
     updates = [each.train(workload.initial(workload.context()), each.context(0, 0)) for each in (workload, device)]
     np.testing.assert_array_equal(*(update.tensors["1.weight"] for update in updates))
@@ -195,7 +195,7 @@ def test_a_device_takes_the_loss_from_its_own_file_and_needs_no_metric(amounts, 
 def test_a_name_from_the_network_cannot_reach_what_the_devices_file_imports(own):
     config = TaskConfig(0, 1, training=Training(loss="/elsewhere/theirs.py:system"))
     with pytest.raises(Refused, match=r"own\.py:system must be defined in that file"):
-        Loss.of(config.with_own_files(OwnFiles(model=str(own))), torch.device("cpu"))
+        Loss.of(config.with_local_files(LocalFiles(model=str(own))), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

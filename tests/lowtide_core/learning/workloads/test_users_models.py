@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from lowtide_core.data.settings import Data
 from lowtide_core.errors import Refused
-from lowtide_core.learning.settings import Model, OwnFiles, TaskConfig, Training
+from lowtide_core.learning.settings import LocalFiles, Model, TaskConfig, Training
 from lowtide_core.learning.workloads import build_workload, open_workload
 from lowtide_core.protocol import records
 from lowtide_core.runtime.policy import TESTBED
@@ -53,7 +53,7 @@ def trained(workload, device):
 
 def join(coordinator, model):
     spec = records.unpack(records.pack(coordinator.spec), type(coordinator.spec))
-    open_workload(coordinator.config.with_own_files(OwnFiles(model)), spec).check_own_copy()
+    open_workload(coordinator.config.with_local_files(LocalFiles(model)), spec).check_own_copy()
 
 
 UNREPEATABLE = {

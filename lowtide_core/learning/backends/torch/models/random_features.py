@@ -7,14 +7,14 @@ from torch import nn
 
 from lowtide_core.errors import require
 
-_LEAST_ROOTED = 1e-4  # keeps the root's gradient finite
+_MIN_ROOTED = 1e-4  # keeps the root's gradient finite
 
 
 class Root(nn.Module):
     """The square root, which evens out the variances of pooled responses."""
 
     def forward(self, pooled: torch.Tensor) -> torch.Tensor:
-        return (pooled + _LEAST_ROOTED).sqrt()
+        return (pooled + _MIN_ROOTED).sqrt()
 
 
 def build(shape: tuple[int, ...], classes: int, features: int = 800, kernel: int = 4, grid: int = 4) -> nn.Module:
