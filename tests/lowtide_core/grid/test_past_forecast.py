@@ -80,12 +80,18 @@ def test_the_cleanest_hour_is_the_one_that_was_cleanest_before(tmp_path):
     assert daily(trace, (4, 5, 6), cleanest_hour=True).actual(0) == 496
 
 
-@pytest.mark.parametrize("strategy", sorted(set(STRATEGIES.built_in()) - {"app"}))
+@pytest.mark.parametrize("strategy", sorted(set(STRATEGIES.built_in()) - {"app", "one-turn"}))
 def test_changing_a_trace_after_a_round_never_changes_the_selections_up_to_it(tmp_path, strategy):
     settings = {"selection.strategy": strategy, "data.validation": 0.05, "data.samples_per_device": 10}
     train = strategy not in ("ca-cs", "ca-fcs", "ca-fcs-periodic", "planned", "random", "round-robin")
     same, changed = schedules_on_two_futures(tmp_path, settings, 6, train=train)
     assert same[:7] == changed[:7]  # round 6 is chosen as it opens, so not even its own values count
+
+
+def test_changing_a_trace_after_a_round_never_changes_the_single_turns_up_to_it(tmp_path):
+    settings = {"recipe": "one-shot", "selection.per_round": 1, "data.samples_per_device": 10}
+    same, changed = schedules_on_two_futures(tmp_path, settings, 1, train=False)
+    assert same[:2] == changed[:2]
 
 
 @pytest.mark.parametrize("first_changed", [1, 3, 4, 7])
