@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from lowtide.config.flower import with_app_defaults
-from lowtide.config.one_shot import with_one_shot_defaults
+from lowtide.config.one_shot import with_one_shot_defaults, with_testbed_privacy
 from lowtide.config.recipes import apply_recipe
 from lowtide_coordinator.config.experiment import Experiment
 from lowtide_coordinator.config.selection import Selection
@@ -34,7 +34,9 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     Where the strategy cannot work with the defaults of `[selection]`, as few as possible are relaxed, and the
     experiment's notes say which. If none helps, they all stand, and `prepare` says what is wrong.
     """
-    table = with_app_defaults(merged({"fleet": {"devices": devices}} if devices else {}, table))
+    table = with_app_defaults(
+        with_testbed_privacy(merged({"fleet": {"devices": devices}}, table)) if devices else table
+    )
     rest = _without_selection(table)
     if not rest.workload.name and (inherited := inherited_data(rest.model.start_from, rest.data)):
         rest = _without_selection(table := merged({"data": inherited}, table))
@@ -43,7 +45,7 @@ def resolve(table: TomlTable, devices: int | None = None) -> Experiment:
     if not isinstance(given := table.get("selection", {}), dict):
         return parse_table(table, Experiment)  # which refuses it
 
-    table = with_one_shot_defaults(rest, table, on_testbed=devices is not None)
+    table = with_one_shot_defaults(rest, table)
     table = merged({"training": _training(rest, table.get("training", {}))}, table)
     size = rest.fleet.devices
     half = max(1, size // 2)  # the fair strategies let no device train twice running

@@ -8,7 +8,7 @@ from lowtide_core.grid.clock import parse_duration
 from lowtide_core.learning.algorithms import CLOSED_FORM
 from lowtide_core.learning.backends.torch.models import MODELS
 from lowtide_core.learning.settings import RANDOM_FEATURES
-from lowtide_core.settings import TomlTable, merged
+from lowtide_core.settings import TomlTable, merged, parse_table
 
 ONE_SHOT = "one-shot"
 _FOR_MANY_TURNS = ("ca-fcs", "ca-fcs-periodic", "planned")  # they share out many turns fairly
@@ -16,7 +16,15 @@ _COMPANY = 10  # devices in a round, at least
 _WEEK_S, _MAX_ROUNDS = 7 * 86_400, 32
 
 
-def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: bool) -> TomlTable:
+def with_testbed_privacy(table: TomlTable) -> TomlTable:
+    """A device's sums reveal much. This default comes before all others, since keys of `[privacy]` depend on it."""
+    method = {key: table[key] for key in ("recipe", "algorithm", "fleet") if key in table}
+    given = parse_table(method | {"selection": {"per_round": 1}}, Experiment)
+    is_secure = (given.recipe == ONE_SHOT or given.is_one_shot) and given.fleet.devices > 1
+    return merged({"privacy": {"secure_aggregation": True}}, table) if is_secure else table
+
+
+def with_one_shot_defaults(plain: Experiment, table: TomlTable) -> TomlTable:
     """`plain` is `table`, parsed. An untrained built-in model and a strategy for many turns give way, even if set."""
     if plain.recipe == ONE_SHOT:
         name = table.get("algorithm", {}).get("name", CLOSED_FORM)
@@ -29,7 +37,6 @@ def with_one_shot_defaults(plain: Experiment, table: TomlTable, *, on_testbed: b
         "algorithm": {"name": CLOSED_FORM},
         "selection": {"cleanest_hour": True, "per_round": min(size, max(_COMPANY, plain.privacy.min_devices or 0))},
         "timing": {"quorum": 0},  # any device's sums are worth having
-        "privacy": {"secure_aggregation": on_testbed and size > 1},
     }
     table = merged(defaults, table)
     if strategy in ("one-turn", *_FOR_MANY_TURNS):

@@ -153,6 +153,7 @@ def test_secure_aggregation_is_the_default_on_a_testbed_alone():
     table = {"algorithm": {"name": "closed-form"}}
     assert [resolve(table, size).privacy.secure_aggregation for size in (None, 1, 3)] == [False, False, True]
     assert not resolve(table | {"privacy": {"secure_aggregation": False}}, 3).privacy.secure_aggregation
+    assert resolve(table | {"privacy": {"min_devices": 2}}, 3).privacy.secure_aggregation
 
 
 @pytest.mark.parametrize(
