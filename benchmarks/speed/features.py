@@ -17,6 +17,10 @@ from lowtide_core.learning.algorithms import ALGORITHMS
 
 WORKLOAD = f"{Path(__file__).parents[2] / 'examples/scikit/digits.py'}:Digits"
 NOISE = {"privacy.clip": 0.3, "privacy.noise": 1}
+NEEDS = {  # of algorithms
+    "fedbn": {"model.name": "resnet18", "data.samples_per_device": 10, "rounds": 2},
+    "krum": {"selection.per_round": 5},
+}
 OPTIONS = {
     "stragglers": {"fleet.speed_spread": "phones", "fleet.dropout": 0.1, "selection.extra": 1},
     "noise": NOISE,
@@ -35,10 +39,7 @@ def cases(data):
         for strategy in sorted(set(STRATEGIES.built_in()) - {"app", "one-turn"}):
             yield f"strategy {strategy}, {size}", base | {"selection.strategy": strategy, "rounds": 12}
         for algorithm in ALGORITHMS.built_in():
-            model = (
-                {"model.name": "resnet18", "data.samples_per_device": 10, "rounds": 2} if algorithm == "fedbn" else {}
-            )
-            yield f"algorithm {algorithm}, {size}", base | model | {"algorithm.name": algorithm}
+            yield f"algorithm {algorithm}, {size}", base | NEEDS.get(algorithm, {}) | {"algorithm.name": algorithm}
         yield f"workload in scikit-learn, {size}", base | {"workload.name": WORKLOAD}
         yield f"recipe frugal, {size}", base | {"recipe": "frugal"}
         for name, settings in OPTIONS.items():
