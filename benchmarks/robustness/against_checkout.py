@@ -5,6 +5,7 @@ Usage: python benchmarks/robustness/against_checkout.py OTHER_CHECKOUT
 Models, schedules and every activity but traffic must be the same. Traffic follows the size of the messages.
 Against release 0.1.0, both sides use its links and do not scale the profiles: the changelog says how these differ.
 That release also divided a split model's work by another rule, so there the halves and their waiting are not compared.
+It counted some work's seconds again as idle time, so `idle` may be lower here, but not higher.
 """
 
 import itertools
@@ -67,11 +68,12 @@ def is_flat(checkout):
     return (checkout / "coordinator" / "__init__.py").exists()
 
 
-def compare(before, after, *, halves):
+def compare(before, after, *, is_release):
     differing, traffic = sorted(before.keys() ^ after.keys()), {}
     for case in before.keys() & after.keys():
         (*old, old_grams), (*new, new_grams) = before[case], after[case]
-        free = TRAFFIC + ("training", "server", "idle") * ("'mode': 'split'" in case and not halves)
+        free = TRAFFIC + ("training", "server", "idle") * ("'mode': 'split'" in case and is_release)
+        free += ("idle",) * (is_release and new_grams["idle"] < old_grams["idle"])
         moved = [
             k for k, g in old_grams.items() if k not in free and abs(new_grams[k] - g) > TOLERANCES.get(k, 1e-9) * g
         ]
@@ -92,4 +94,4 @@ if __name__ == "__main__":
     else:
         other, here = Path(sys.argv[1]).resolve(), Path(__file__).resolve().parents[2]
         prefixes = ("", "savazzi-") if is_flat(other) else (None, None)
-        sys.exit(compare(*map(replay_in, (other, here), prefixes), halves=not is_flat(other)))
+        sys.exit(compare(*map(replay_in, (other, here), prefixes), is_release=is_flat(other)))

@@ -80,6 +80,8 @@ class Agent(Machine):
         return self._client is not None and self._client.busy
 
     def handle(self, event: events.Event, now: float) -> list[events.Action]:
+        self.port.now = now
+        self._count_awake_time()  # first, since work that ends now is taken off that time, and the rest recorded
         actions = super().handle(event, now)
         if self._device.policy.real_devices:
             self._interrupter.follow(actions, now, busy=self.busy)
@@ -113,7 +115,6 @@ class Agent(Machine):
                 if not (yield from wait(self._wake, math.inf if session.poll_at is None else session.poll_at)):
                     self._poll()
             lease, self._lease = self._lease, None
-            self._count_awake_time()
             session.awake_since, session.wakes_at = None, port.now + lease.seconds
             port.online, self._changed = False, True  # it may wake by a cold boot
             port.emit(events.Disconnect(lease.seconds))
@@ -235,7 +236,6 @@ class Agent(Machine):
             client.run.config = replace(config, clock=replace(config.clock, start=instructions.clock_start))
             client = self._start_client()
         client.run.last_instructions = instructions.incarnation, instructions.sequence
-        self._count_awake_time()
         session.heard_at, session.unanswered = self.port.now, 0
         answered = session.awaited <= instructions.answers <= session.sequence and instructions.config is None
         if answered:
@@ -314,7 +314,6 @@ class Agent(Machine):
         if session.wakes_at is not None:
             return
         session.sequence, self._lease = session.sequence + 1, None
-        self._count_awake_time()
         if client is None or self._outdated:
             message = CheckIn(incarnation=self._incarnation, sequence=session.sequence, problem=self._outdated)
         else:

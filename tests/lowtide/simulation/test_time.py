@@ -253,3 +253,18 @@ def test_the_rounds_hold_the_grams_of_devices_that_wake_long_after_an_early_stop
     with (tmp_path / "rounds.csv").open() as file:
         grams = math.fsum(float(row["grams_total"]) for row in csv.DictReader(file))
     assert grams == pytest.approx(result.summary.grams["total"])
+
+
+def test_no_second_of_a_training_is_also_counted_as_idle(tmp_path):
+    def seconds(mode):
+        settings = {"mode": mode, "rounds": 3, "fleet.link": "savazzi-wifi"}
+        found = {"training": Counter(), "idle": Counter()}
+        for entry in lowtide.replay(None, settings, out=tmp_path / mode, train=False).ledger():
+            found.get(entry.activity, Counter())[entry.device] += entry.seconds
+        return found["training"], found["idle"]
+
+    training, idle = seconds("fa")  # all are awake for the same time, however quick and whether selected or not
+    assert max(training.values()) > 2 * min(training.values())
+    assert max((training + idle).values()) == pytest.approx(min((training + idle).values()), abs=0.01)
+    training, idle = seconds("cfa")  # each sleeps as soon as it has trained
+    assert idle.total() < 0.05 * training.total()
