@@ -119,7 +119,7 @@ class DeviceLedger:
             # It would have suspended. A meter of the whole device has this in its idle power.
             cost = Cost(self.power.awake_watts * run.idle_s, run.idle_s, "modelled", self.power.hardware)
             self.record_work(round, "wake", 0, cost, "waiting")
-        run.unrecorded_bytes, run.idle_s = {}, 0.0
+        run.unrecorded_bytes, run.idle_s = {}, min(run.idle_s, 0.0)  # below 0 if a row was made during some work
 
     def record_sleep(self, before: int) -> None:
         """Every round before this one in which the device did no work counts as asleep (Savazzi et al.)."""
