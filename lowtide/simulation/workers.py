@@ -127,6 +127,8 @@ def worker_pool(resolved: ResolvedExperiment, workers: int | None) -> Iterator[W
     except BaseException:
         for process in list(processes.values()):  # a training may have minutes to go
             process.kill()
+        # One may have died halfway through a result, whose rest the pool awaits while any end can still write.
+        pool._result_queue._writer.close()  # type: ignore[attr-defined]
         raise
     finally:
         pool.shutdown(cancel_futures=True)
